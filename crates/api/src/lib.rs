@@ -1,0 +1,21 @@
+//! Wire types of the HTTP API, shared by the server, the core and the client.
+//!
+//! Requests refuse unknown fields, so a mistyped setting is never ignored. Replies always carry their
+//! nullable keys, because sandkiln's clients index them directly.
+
+mod error;
+mod exec;
+mod files;
+mod sandbox;
+mod snapshot;
+mod status;
+
+pub use error::*;
+pub use exec::*;
+pub use files::*;
+pub use sandbox::*;
+pub use snapshot::*;
+pub use status::*;
+
+/// Tags or environment variables.
+pub type Map = std::collections::BTreeMap<String, String>;
