@@ -1,0 +1,51 @@
+//! Writes an uncompressed EROFS image from tar archives, in one pass and without unpacking them.
+//!
+//! ```text
+//! | superblock | file content, as it arrives | large directories and links | inodes |
+//! ```
+//!
+//! The tree stays in memory until [`Writer::finish`], so a later entry can replace an earlier one. No path
+//! from an archive is ever opened on the host.
+
+mod archive;
+mod blocks;
+mod encoding;
+mod layout;
+mod tree;
+
+use std::fs::File;
+use std::io::Read;
+
+use anyhow::{Context, Result};
+
+use blocks::Blocks;
+use tree::Tree;
+
+/// An image in the making.
+pub struct Writer<'a> {
+    blocks: Blocks<'a>,
+    tree: Tree,
+}
+
+impl<'a> Writer<'a> {
+    /// Starts an image in `file`, which must be empty.
+    pub fn new(file: &'a File) -> Self {
+        Self { blocks: Blocks::new(file), tree: Tree::new() }
+    }
+
+    /// Adds the entries of an archive. Each replaces what is at its path, except that directories merge.
+    pub fn append_tar(&mut self, tar: impl Read) -> Result<()> {
+        for entry in tar::Archive::new(tar).entries().context("cannot read the archive")? {
+            let mut entry = entry.context("cannot read the archive")?;
+            let path = entry.path_bytes().into_owned();
+            archive::add(&mut entry, &path, &mut self.tree, &mut self.blocks)
+                .with_context(|| format!("cannot add \"{}\"", path.escape_ascii()))?;
+        }
+        Ok(())
+    }
+
+    /// Writes the metadata, which makes the file an image. Syncing it is left to the caller.
+    pub fn finish(self) -> Result<()> {
+        layout::write(&self.tree, self.blocks).context("cannot write the image's metadata")
+    }
+}
