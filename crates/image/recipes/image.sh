@@ -14,6 +14,11 @@ cat >/etc/pip.conf <<END
 disable-pip-version-check = true
 root-user-action = ignore
 END
+# Without a list of its files, pip refuses to upgrade a package of Debian's, itself included. With an empty
+# one it installs the new release in front of the old.
+for package in /usr/lib/python3/dist-packages/*.dist-info; do
+    touch "$package/RECORD"
+done
 python3 -m compileall -q -j 0 /usr/lib/python3* /etc/python3*
 
 # Packages installed later follow the same rules. Some of them expect the man directories to exist.

@@ -15,6 +15,7 @@ mod scratch;
 mod tools;
 
 pub use disk::format_disk;
+pub use initrd::read_drivers;
 pub use prepare::{Base, Guest, RECORD_FILE, prepare, prepare_base};
 pub use tools::{MissingTool, missing_tools};
 

@@ -29,7 +29,7 @@ pub struct Guest {
     pub image: PathBuf,
 }
 
-/// The files that do not depend on the agent. With these and the record, [`prepare`] needs no network.
+/// The current files, whatever the agent. With these and [`RECORD_FILE`], [`prepare`] needs no network.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Base {
     pub kernel: PathBuf,
@@ -37,6 +37,8 @@ pub struct Base {
     pub drivers: PathBuf,
     pub modules: PathBuf,
     pub image: PathBuf,
+    /// The latest initrd, if one was ever made, whichever agent it holds.
+    pub initrd: Option<PathBuf>,
 }
 
 /// Builds whatever `dir` lacks of a guest that runs `agent`, and returns its files. Removes none.
@@ -146,7 +148,8 @@ impl Record {
 
     fn base(&self, dir: &Path) -> Option<Base> {
         let [kernel, drivers, modules] = self.kernel(dir)?;
-        Some(Base { kernel, drivers, modules, image: self.image(dir)? })
+        let initrd = self.initrd.as_ref().and_then(|part| present(dir, &part.files));
+        Some(Base { kernel, drivers, modules, image: self.image(dir)?, initrd })
     }
 
     fn guest(&self, dir: &Path, agent_hash: &str) -> Option<Guest> {
@@ -162,4 +165,85 @@ fn made_from<'a, T>(part: &'a Option<Part<T>>, inputs: &str) -> Option<&'a T> {
 
 fn present(dir: &Path, name: &str) -> Option<PathBuf> {
     Some(dir.join(name)).filter(|path| path.is_file())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+    use std::io::Write;
+    use std::os::unix::fs::PermissionsExt;
+    use std::sync::mpsc;
+
+    use tempfile::TempDir;
+
+    use super::*;
+
+    fn idle(step: &str) {
+        panic!("there should be nothing to do, but: {step}");
+    }
+
+    /// A directory as `prepare_base` leaves it, with stand-ins for what comes from Debian.
+    fn with_base() -> TempDir {
+        let dir = TempDir::new().unwrap();
+        let directory = Directory::lock(dir.path(), &idle).unwrap();
+        let store = |stem: &str| {
+            let mut draft = directory.draft().unwrap();
+            draft.write_all(stem.as_bytes()).unwrap();
+            directory.publish(draft, stem, "").unwrap()
+        };
+        let drivers = initrd::store_drivers(&directory, &BTreeMap::new()).unwrap();
+        let files = kernel::Files { kernel: store("kernel"), drivers, modules: store("modules") };
+        let record = Record {
+            kernel: Some(Part { inputs: kernel::RECIPE.fingerprint(), files }),
+            image: Some(Part { inputs: default_image::RECIPE.fingerprint(), files: store("image") }),
+            initrd: None,
+        };
+        record.save(&directory).unwrap();
+        dir
+    }
+
+    #[test]
+    fn a_new_agent_adds_an_initrd_and_changes_nothing_else() {
+        let dir = with_base();
+        let old = prepare(dir.path(), b"old agent", &|_| {}).unwrap();
+        assert_eq!(prepare(dir.path(), b"old agent", &idle).unwrap(), old);
+
+        let new = prepare(dir.path(), b"new agent", &|step| assert!(step.starts_with("initrd:"))).unwrap();
+        assert_eq!(Guest { initrd: old.initrd.clone(), ..new.clone() }, old);
+        for (initrd, agent) in [(&old.initrd, "old agent"), (&new.initrd, "new agent")] {
+            assert!(fs::read_to_string(initrd).unwrap().contains(agent));
+            assert_eq!(initrd.metadata().unwrap().permissions().mode() & 0o777, 0o444);
+        }
+        assert_eq!(prepare(dir.path(), b"old agent", &|_| {}).unwrap(), old);
+    }
+
+    #[test]
+    fn a_changed_recipe_or_a_missing_file_outdates_only_its_part() {
+        let dir = with_base();
+        let mut record = Record::load(dir.path());
+        let base = record.base(dir.path()).unwrap();
+        record.image.as_mut().unwrap().inputs = fingerprint(b"an older recipe");
+        assert!(record.image(dir.path()).is_none() && record.kernel(dir.path()).is_some());
+
+        fs::remove_file(base.modules).unwrap();
+        let record = Record::load(dir.path());
+        assert!(record.image(dir.path()).is_some() && record.kernel(dir.path()).is_none());
+    }
+
+    #[test]
+    fn a_second_run_waits_for_the_first_and_removes_its_leftovers() {
+        let dir = with_base();
+        let first = Directory::lock(dir.path(), &idle).unwrap();
+        let (_, leftover) = first.draft().unwrap().keep().unwrap();
+        let (report, steps) = mpsc::channel();
+        thread::scope(|scope| {
+            let second =
+                scope.spawn(|| prepare(dir.path(), b"agent", &|step| report.send(step.to_owned()).unwrap()));
+            assert!(steps.recv().unwrap().starts_with("waiting for another process"));
+            assert!(leftover.exists());
+            drop(first);
+            assert!(second.join().unwrap().unwrap().initrd.exists());
+        });
+        assert!(!leftover.exists());
+    }
 }

@@ -4,67 +4,56 @@ use std::collections::BTreeMap;
 use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
-use tar::{Entry, EntryType};
+use tar::{EntryType, Header};
 
 use super::blocks::Blocks;
 use super::encoding;
+use super::entry::{Entry, skip_padding};
 use super::tree::{Attributes, Inode, Kind, Tree};
 
 const MAX_LINK_TARGET: usize = 4095;
 const NANOS_PER_SECOND: u32 = 1_000_000_000;
 
-pub(super) fn add(
-    entry: &mut Entry<impl Read>,
-    path: &[u8],
-    tree: &mut Tree,
-    blocks: &mut Blocks,
-) -> Result<()> {
-    let entry_type = entry.header().entry_type();
-    if entry_type.is_pax_global_extensions() {
-        return Ok(());
-    }
-    let attributes = attributes(entry)?;
+/// Adds `entry`, whose content comes next in `tar`.
+pub(super) fn add(entry: &Entry, tar: &mut impl Read, tree: &mut Tree, blocks: &mut Blocks) -> Result<()> {
+    let (path, entry_type) = (entry.path(), entry.header.entry_type());
+    let sparse =
+        entry_type.is_gnu_sparse() || entry.extensions.keys().any(|key| key.starts_with(b"GNU.sparse."));
+    ensure!(!sparse, "GNU tar's sparse files are not supported");
     let kind = match entry_type {
-        EntryType::Link => return tree.link(path, &link_target(entry)?),
-        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            let size = entry.size();
-            Kind::File { first_block: blocks.append(entry, size)?, size }
+        EntryType::Link => return tree.link(&path, &link_target(entry)?),
+        EntryType::Regular | EntryType::Continuous => {
+            let size = entry.number("size", Header::entry_size)?;
+            let first_block = blocks.append(&mut *tar, size)?;
+            skip_padding(tar, size)?;
+            Kind::File { first_block, size }
         }
         EntryType::Directory => Kind::Directory(BTreeMap::new()),
         EntryType::Symlink => Kind::Symlink(link_target(entry)?),
-        EntryType::Char => Kind::CharacterDevice(device(entry)?),
-        EntryType::Block => Kind::BlockDevice(device(entry)?),
+        EntryType::Char => Kind::CharacterDevice(device(&entry.header)?),
+        EntryType::Block => Kind::BlockDevice(device(&entry.header)?),
         EntryType::Fifo => Kind::Fifo,
         other => bail!("its type '{}' is not supported", other.as_byte().escape_ascii()),
     };
-    tree.insert(path, Inode { attributes, kind })
+    tree.insert(&path, Inode { attributes: attributes(entry)?, kind })
 }
 
-fn attributes(entry: &mut Entry<impl Read>) -> Result<Attributes> {
-    let header = entry.header();
-    let mut attributes = Attributes {
-        mode: (header.mode()? & 0o7777) as u16,
-        uid: header.uid()?.try_into().context("its uid is too large")?,
-        gid: header.gid()?.try_into().context("its gid is too large")?,
-        mtime: header.mtime()?.cast_signed(),
-        ..Attributes::default()
+fn attributes(entry: &Entry) -> Result<Attributes> {
+    let mtime = match entry.extension("mtime") {
+        Some(text) => str::from_utf8(text).ok().and_then(parse_time),
+        None => entry.header.mtime().ok().map(|seconds| (seconds.cast_signed(), 0)),
     };
-    let mut xattrs = BTreeMap::new();
-    for record in entry.pax_extensions()?.into_iter().flatten() {
-        let record = record?;
-        match record.key_bytes() {
-            b"mtime" => {
-                (attributes.mtime, attributes.mtime_nanos) =
-                    record.value().ok().and_then(parse_time).context("its mtime is not a number")?;
-            }
-            key if let Some(name) = key.strip_prefix(b"SCHILY.xattr.") => {
-                xattrs.insert(name, record.value_bytes());
-            }
-            key => ensure!(!key.starts_with(b"GNU.sparse."), "sparse files in PAX form are not supported"),
-        }
-    }
-    attributes.xattrs = encoding::xattrs(xattrs)?;
-    Ok(attributes)
+    let (mtime, mtime_nanos) = mtime.context("its mtime is not a number")?;
+    let records = entry.extensions.iter();
+    let xattrs = records.filter_map(|(key, value)| Some((key.strip_prefix(b"SCHILY.xattr.")?, &value[..])));
+    Ok(Attributes {
+        mode: (entry.header.mode().ok().context("its mode is not a number")? & 0o7777) as u16,
+        uid: entry.number("uid", Header::uid)?,
+        gid: entry.number("gid", Header::gid)?,
+        mtime,
+        mtime_nanos,
+        xattrs: encoding::xattrs(xattrs)?,
+    })
 }
 
 /// Reads decimal seconds as a `timespec`, whose nanoseconds count forwards even before 1970.
@@ -79,17 +68,15 @@ fn parse_time(text: &str) -> Option<(i64, u32)> {
     Some((seconds, nanos))
 }
 
-fn link_target(entry: &Entry<impl Read>) -> Result<Box<[u8]>> {
-    let target =
-        entry.link_name_bytes().filter(|target| !target.is_empty()).context("it links to nothing")?;
+fn link_target(entry: &Entry) -> Result<Box<[u8]>> {
+    let target = entry.link_target().filter(|target| !target.is_empty()).context("it links to nothing")?;
     ensure!(target.len() <= MAX_LINK_TARGET, "its target is longer than {MAX_LINK_TARGET} bytes");
     ensure!(!target.contains(&0), "its target contains a NUL byte");
     Ok(target.into())
 }
 
-fn device(entry: &Entry<impl Read>) -> Result<u32> {
-    let header = entry.header();
-    let (major, minor) =
-        header.device_major()?.zip(header.device_minor()?).context("it has no device number")?;
+fn device(header: &Header) -> Result<u32> {
+    let number = header.device_major().ok().flatten().zip(header.device_minor().ok().flatten());
+    let (major, minor) = number.context("it has no device number")?;
     encoding::device(major, minor)
 }

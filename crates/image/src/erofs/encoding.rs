@@ -1,7 +1,5 @@
 //! EROFS's structures as bytes. The kernel's `fs/erofs/erofs_fs.h` defines them; all are little-endian.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result, ensure};
 
 use super::tree::{Inode, Kind};
@@ -124,7 +122,7 @@ pub(super) fn directory(mut entries: Vec<DirectoryEntry>) -> Vec<u8> {
 }
 
 /// Leaves out namespaces that Linux lacks, such as those in archives made on macOS.
-pub(super) fn xattrs(xattrs: BTreeMap<&[u8], &[u8]>) -> Result<Vec<u8>> {
+pub(super) fn xattrs<'a>(xattrs: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for (name, value) in xattrs {
         let split = |&(prefix, index): &(&[u8], u8)| Some((name.strip_prefix(prefix)?, index));

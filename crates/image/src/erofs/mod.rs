@@ -10,6 +10,7 @@
 mod archive;
 mod blocks;
 mod encoding;
+mod entry;
 mod layout;
 mod tree;
 
@@ -19,6 +20,7 @@ use std::io::Read;
 use anyhow::{Context, Result};
 
 use blocks::Blocks;
+use entry::Entry;
 use tree::Tree;
 
 /// An image in the making.
@@ -34,12 +36,10 @@ impl<'a> Writer<'a> {
     }
 
     /// Adds the entries of an archive. Each replaces what is at its path, except that directories merge.
-    pub fn append_tar(&mut self, tar: impl Read) -> Result<()> {
-        for entry in tar::Archive::new(tar).entries().context("cannot read the archive")? {
-            let mut entry = entry.context("cannot read the archive")?;
-            let path = entry.path_bytes().into_owned();
-            archive::add(&mut entry, &path, &mut self.tree, &mut self.blocks)
-                .with_context(|| format!("cannot add \"{}\"", path.escape_ascii()))?;
+    pub fn append_tar(&mut self, mut tar: impl Read) -> Result<()> {
+        while let Some(entry) = Entry::read(&mut tar).context("cannot read the archive")? {
+            archive::add(&entry, &mut tar, &mut self.tree, &mut self.blocks)
+                .with_context(|| format!("cannot add \"{}\"", entry.path().escape_ascii()))?;
         }
         Ok(())
     }

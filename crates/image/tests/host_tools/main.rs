@@ -1,0 +1,4 @@
+//! What this crate writes, as the file systems' own tools see it.
+
+mod disk;
+mod erofs;
