@@ -5,16 +5,20 @@
 
 mod error;
 mod exec;
+mod file_calls;
 mod files;
 mod sandbox;
 mod snapshot;
+mod socket;
 mod status;
 
 pub use error::*;
 pub use exec::*;
+pub use file_calls::*;
 pub use files::*;
 pub use sandbox::*;
 pub use snapshot::*;
+pub use socket::*;
 pub use status::*;
 
 /// Tags or environment variables.

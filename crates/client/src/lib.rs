@@ -1,0 +1,14 @@
+//! A typed client of the HTTP API, over TCP or a Unix socket.
+//!
+//! Wherever a method takes a `key`, it is a sandbox's id or name.
+
+mod error;
+mod files;
+mod process;
+mod sandboxes;
+mod snapshots;
+mod transport;
+
+pub use error::{Error, Result};
+pub use process::{ProcessEvent, ProcessInput, ProcessOutput};
+pub use transport::{Client, Download};
