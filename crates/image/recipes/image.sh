@@ -19,7 +19,7 @@ END
 for package in /usr/lib/python3/dist-packages/*.dist-info; do
     touch "$package/RECORD"
 done
-python3 -m compileall -q -j 0 /usr/lib/python3* /etc/python3*
+python3 -m compileall -q /usr/lib/python3* /etc/python3*
 
 # Packages installed later follow the same rules. Some of them expect the man directories to exist.
 cat >/etc/dpkg/dpkg.cfg.d/sandfork <<END

@@ -96,10 +96,9 @@ impl Recipe {
     }
 
     fn command(&self, mmdebstrap: &Path, scratch: &Path) -> Result<Command> {
-        let keys = scratch.join("keys.gpg");
-        fs::write(&keys, KEYS)
-            .and_then(|()| fs::set_permissions(&keys, Permissions::from_mode(0o644)))
-            .with_context(|| format!("cannot write {}", keys.display()))?;
+        // apt warns about keys that are not in a directory, and old mmdebstraps stop at any warning.
+        let keys = scratch.join("keys");
+        write_keys(&keys).with_context(|| format!("cannot write {}", keys.display()))?;
         let proxies = env::vars_os()
             .filter(|(name, _)| name.as_encoded_bytes().to_ascii_lowercase().ends_with(b"_proxy"));
         let mut command = Command::new("/bin/sh");
@@ -144,6 +143,14 @@ impl Recipe {
             }
         }
     }
+}
+
+fn write_keys(dir: &Path) -> io::Result<()> {
+    let file = dir.join("debian.gpg");
+    fs::create_dir(dir)?;
+    fs::write(&file, KEYS)?;
+    fs::set_permissions(dir, Permissions::from_mode(0o755))?;
+    fs::set_permissions(file, Permissions::from_mode(0o644))
 }
 
 /// Unshare mode keeps the build's mounts off the host. Root in a container may use neither it nor mounts.
