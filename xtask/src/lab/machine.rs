@@ -4,7 +4,7 @@ use std::arch::x86_64::_rdtsc;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::unix::net::UnixStream;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -65,7 +65,8 @@ impl Machine {
             );
             qemu.args(["-drive", &drive]);
         }
-        let qemu = Tethered::spawn(qemu.stdout(log.try_clone()?).stderr(log.try_clone()?))?;
+        let qemu =
+            Tethered::spawn(qemu.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?))?;
         Ok((Self { _qemu: qemu, _virtiofsd: virtiofsd, log }, port))
     }
 

@@ -3,7 +3,7 @@
 use std::env;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 
 use anyhow::{Context, Result, ensure};
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -16,8 +16,7 @@ impl Tethered {
     pub fn spawn(command: &mut Command) -> Result<Self> {
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-        let child = command.stdin(Stdio::null()).spawn();
-        child.map(Self).with_context(|| cannot_run(command))
+        command.spawn().map(Self).with_context(|| cannot_run(command))
     }
 }
 
@@ -55,5 +54,5 @@ pub fn finish(command: &mut Command) -> Result<String> {
 }
 
 fn cannot_run(command: &Command) -> String {
-    format!("cannot run {}, which scripts/test installs", command.get_program().display())
+    format!("cannot run {} (scripts/test installs what the lab needs)", command.get_program().display())
 }

@@ -1,11 +1,12 @@
 //! Serves the host's files to the lab through virtiofsd.
 
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::process::{self, Tethered};
 
@@ -22,9 +23,9 @@ pub fn start(log: &File) -> Result<(Tethered, UnixStream)> {
     let connection = UnixStream::connect(&path)?;
     drop(dir);
 
-    let mut command = if Path::new(STANDALONE).exists() { standalone()? } else { bundled() };
-    let fd = process::hand_over(&mut command, listener);
-    command.arg(format!("--fd={fd}")).stdout(log.try_clone()?).stderr(log.try_clone()?);
+    let mut command = if Path::new(STANDALONE).exists() { standalone()? } else { bundled()? };
+    // sudo would close any other descriptor.
+    command.arg("--fd=0").stdin(OwnedFd::from(listener)).stdout(log.try_clone()?).stderr(log.try_clone()?);
     Ok((Tethered::spawn(&mut command)?, connection))
 }
 
@@ -37,12 +38,16 @@ fn standalone() -> Result<Command> {
     Ok(command)
 }
 
-fn bundled() -> Command {
-    // It insists on being root, and on a writable place for its lock file.
-    let mut command = Command::new("unshare");
+/// This one works only as root. Like the other, it exits when its connection closes.
+fn bundled() -> Result<Command> {
+    ensure!(Path::new(BUNDLED).exists(), "virtiofsd is missing, which scripts/test installs");
+    let mut command = Command::new(BUNDLED);
     if !rustix::process::geteuid().is_root() {
-        command.arg("--map-root-user");
+        eprintln!("lab: starting {BUNDLED} with sudo");
+        process::finish(Command::new("sudo").arg("true"))?;
+        command = Command::new("sudo");
+        command.args(["--background", BUNDLED]);
     }
-    command.args([BUNDLED, "-o", "source=/,sandbox=chroot,cache=always,log_level=err"]);
-    command
+    command.args(["-o", "source=/,sandbox=chroot,cache=always,log_level=err"]);
+    Ok(command)
 }
