@@ -17,6 +17,7 @@ enum Task {
     /// The machine sees this one's files at the same paths, and its changes to them are thrown away. It has
     /// no network and no standard input. /lab/xfs (with reflinks) and /lab/ext4 are scratch disks.
     /// SANDFORK_DATA_DIR and SANDFORK_TEST_DIR point into the first, and hold a prepared guest.
+    /// SANDFORK_LAB is 1.
     Lab(lab::Options),
     /// The lab's PID 1
     #[command(name = lab::INIT_TASK, hide = true)]

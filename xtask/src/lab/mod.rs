@@ -75,8 +75,12 @@ fn environment() -> Vec<(OsString, OsString)> {
     let passed = env::vars_os().filter(|(name, _)| {
         name.to_str().is_some_and(|name| name.starts_with("SANDFORK_") || PASSED_VARIABLES.contains(&name))
     });
-    let own =
-        [("HOME", "/root"), ("SANDFORK_DATA_DIR", system::DATA_DIR), ("SANDFORK_TEST_DIR", system::TEST_DIR)];
+    let own = [
+        ("HOME", "/root"),
+        ("SANDFORK_LAB", "1"),
+        ("SANDFORK_DATA_DIR", system::DATA_DIR),
+        ("SANDFORK_TEST_DIR", system::TEST_DIR),
+    ];
     passed.chain(own.map(|(name, value)| (name.into(), value.into()))).collect()
 }
 
