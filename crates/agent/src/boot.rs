@@ -1,0 +1,125 @@
+//! From the initrd to something that looks like a normal machine.
+
+use std::ffi::{CStr, CString};
+use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{PermissionsExt, chroot, symlink};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use rustix::mount::{MountFlags, mount_move};
+use rustix::net::{AddressFamily, SocketType};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+/// The same in every sandbox, so that a fork does not change it under running programs.
+const HOSTNAME: &str = "sandbox";
+const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+pub fn boot() -> Result<()> {
+    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"")?;
+    mount("proc", "/proc", "proc", INERT, c"")?;
+    mount("sysfs", "/sys", "sysfs", INERT, c"")?;
+    load_drivers()?;
+    switch_root()?;
+    furnish()?;
+    raise_loopback().context("bring up the loopback interface")?;
+    setrlimit(Resource::Nofile, Rlimit { current: Some(16384), maximum: Some(1 << 20) })?;
+    // SAFETY: no other thread exists yet. PID 1 is immune to default actions, and children inherit this one.
+    // Buffers come and go at a high rate; returning them to the kernel each time would fault them in anew.
+    unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+    Ok(())
+}
+
+pub fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+    fs::create_dir_all(target).with_context(|| format!("make {target}"))?;
+    rustix::mount::mount(source, target, kind, flags, options)
+        .with_context(|| format!("mount {source} on {target}"))
+}
+
+fn sorted_entries(directory: &str) -> Result<Vec<PathBuf>> {
+    let mut paths = fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    Ok(paths)
+}
+
+fn load_drivers() -> Result<()> {
+    for path in sorted_entries("/modules")? {
+        rustix::system::finit_module(File::open(&path)?, c"", 0)
+            .with_context(|| format!("load {}", path.display()))?;
+    }
+    Ok(fs::remove_dir_all("/modules")?)
+}
+
+fn switch_root() -> Result<()> {
+    let devices = sorted_entries("/dev")?;
+    let disks: Vec<_> =
+        devices.iter().filter_map(|path| path.to_str()).filter(|p| p.starts_with("/dev/vd")).collect();
+    // Users' drives lie between the image and the modules.
+    let [image, .., modules, writable] = disks[..] else { bail!("expected three disks, found {disks:?}") };
+    mount(image, "/image", "erofs", MountFlags::RDONLY, c"")?;
+    // The disk starts as one hole, so there is nothing to zero; discards would only grow a layer.
+    mount(writable, "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable")?;
+    for directory in ["/disk/upper", "/disk/work"] {
+        fs::create_dir_all(directory)?;
+    }
+    let layers = CString::new("lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on")?;
+    mount("overlay", "/new", "overlay", MountFlags::NOATIME, &layers)?;
+    for kept in ["/dev", "/proc", "/sys"] {
+        let target = format!("/new{kept}");
+        fs::create_dir_all(&target)?;
+        mount_move(kept, &target)?;
+    }
+    std::env::set_current_dir("/new")?;
+    mount_move(".", "/")?;
+    chroot(".")?;
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    mount(modules, &format!("/lib/modules/{release}"), "erofs", MountFlags::RDONLY, c"")
+}
+
+fn furnish() -> Result<()> {
+    mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
+    mount("shm", "/dev/shm", "tmpfs", INERT, c"mode=1777")?;
+    mount("mqueue", "/dev/mqueue", "mqueue", INERT, c"")?;
+    mount("run", "/run", "tmpfs", INERT, c"mode=755")?;
+    fs::create_dir("/run/sandfork")?;
+    for shared in ["/run/lock", "/tmp"] {
+        if fs::create_dir(shared).is_ok() {
+            fs::set_permissions(shared, Permissions::from_mode(0o1777))?;
+        }
+    }
+    for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}"))?;
+    }
+    rustix::system::sethostname(HOSTNAME.as_bytes())?;
+    // A disk that boots a second time keeps what its user wrote.
+    if fs::read_to_string("/etc/hostname").is_ok_and(|name| name.trim() == HOSTNAME) {
+        return Ok(());
+    }
+    fs::create_dir_all("/etc")?;
+    let hosts =
+        format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n");
+    for (path, content) in [("/etc/hosts", hosts), ("/etc/hostname", format!("{HOSTNAME}\n"))] {
+        // In an image these may be dangling links.
+        let _ = fs::remove_file(path);
+        fs::write(path, content).with_context(|| format!("write {path}"))?;
+    }
+    Ok(())
+}
+
+fn raise_loopback() -> Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: i16::try_from(libc::IFF_UP)? },
+    };
+    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+    // SAFETY: this ioctl reads one `ifreq`, which lives across the call.
+    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) } < 0 {
+        return Err(std::io::Error::last_os_error().into());
+    }
+    Ok(())
+}

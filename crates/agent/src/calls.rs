@@ -1,0 +1,53 @@
+//! Hands each call to the code that answers it.
+
+use std::rc::Rc;
+
+use sandfork_protocol::{Call, CallError, FailureKind, Reply, Request};
+
+use crate::{Agent, files, ports, process, renew};
+
+/// An error means that the host has left, so there is nobody to tell.
+pub async fn answer(agent: Rc<Agent>, mut call: Call) -> Result<(), CallError> {
+    let request = match call.receiver.message().await {
+        Err(CallError::Malformed) => {
+            let message =
+                "this sandbox comes from a snapshot of an older release, whose agent cannot do that";
+            return call.sender.send_message(&Reply::<()>::Err(FailureKind::Conflict.because(message))).await;
+        }
+        request => request?,
+    };
+    let processes = &agent.processes;
+    let done = match request {
+        Request::Ping => Ok(()),
+        Request::Freeze { sync_disks } => renew::freeze(processes.cgroups(), sync_disks).await,
+        Request::Renew(renewal) => renew::renew(processes.cgroups(), &renewal),
+        Request::Signal { process, signal } => processes.signal(process, signal),
+        Request::Exec { process, spawn, output_limit, kill_on_close } => {
+            return process::exec(processes, call, process, spawn, output_limit, kill_on_close).await;
+        }
+        Request::Start { process, spawn, terminal } => process::start(&agent, process, spawn, terminal),
+        Request::Processes => return call.sender.send_message(&Reply::Ok(processes.logged().list())).await,
+        Request::Follow { process, from, role } => {
+            return process::follow(processes, call, process, from, role).await;
+        }
+        Request::Feed { process, close } => {
+            process::feed(processes, &mut call.receiver, process, close).await
+        }
+        Request::Connect { port } => return ports::relay(call, ports::connect(port)).await,
+        Request::Accept { port } => return ports::relay(call, agent.listeners.accept(port)).await,
+        Request::Listen { port } => return agent.listeners.listen(call, port).await,
+        Request::Change(change) => return files::answer(call, move |_| files::change(change)).await,
+        Request::ReadLink { path } => return files::answer(call, move |_| files::read_link(&path)).await,
+        Request::Stat { path } => return files::answer(call, move |_| files::stat(&path)).await,
+        Request::List { path } => return files::answer(call, move |host| files::list(host, &path)).await,
+        Request::Read { path, range } => {
+            return files::answer(call, move |host| files::read(host, &path, range)).await;
+        }
+        Request::Write { path, atomic } => {
+            return files::answer(call, move |host| files::write(host, &path, atomic)).await;
+        }
+        Request::Pack { path } => return files::answer(call, move |host| files::pack(host, &path)).await,
+        Request::Unpack { path } => return files::answer(call, move |host| files::unpack(host, &path)).await,
+    };
+    call.sender.send_message(&done).await
+}

@@ -1,0 +1,86 @@
+//! File calls. Each runs on a thread of its own, since a disk or a FUSE mount can block for long.
+
+mod archive;
+mod content;
+mod tree;
+
+use std::io;
+
+pub use archive::{pack, unpack};
+use bytes::Bytes;
+pub use content::{read, write};
+use sandfork_protocol::{Call, CallError, Channel, Reply};
+use serde::Serialize;
+use tokio::runtime::Handle;
+pub use tree::{change, list, read_link, stat};
+
+/// Runs `work`, whose result is the call's last message.
+pub async fn answer<T: Serialize>(
+    call: Call,
+    work: impl FnOnce(&mut Host) -> Reply<T> + Send + 'static,
+) -> Result<(), CallError> {
+    tokio::task::spawn_blocking(move || {
+        let mut host = Host { call, unread: Bytes::new(), ended: false };
+        let result = work(&mut host);
+        let _ = host.reply(&result);
+    });
+    Ok(())
+}
+
+/// A call as blocking code sees it. Reading fails, and does not end, when the host leaves midway.
+pub struct Host {
+    call: Call,
+    unread: Bytes,
+    ended: bool,
+}
+
+impl Host {
+    fn reply<T: Serialize>(&self, reply: &Reply<T>) -> io::Result<()> {
+        Handle::current().block_on(self.call.sender.queue_message(reply)).map_err(io::Error::other)
+    }
+
+    fn send(&self, data: Bytes) -> io::Result<()> {
+        // A short piece is the last, and leaves with the final reply.
+        let more_follows = data.len() >= sandfork_protocol::MAX_PAYLOAD;
+        Handle::current()
+            .block_on(self.call.sender.queue_data(Channel::Main, data))
+            .map_err(io::Error::other)?;
+        if more_follows {
+            self.call.sender.flush();
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self) -> io::Result<Option<Bytes>> {
+        if self.ended {
+            return Ok(None);
+        }
+        let data = Handle::current().block_on(self.call.receiver.data()).map_err(io::Error::other)?;
+        self.ended = data.is_none();
+        Ok(data)
+    }
+}
+
+impl io::Read for Host {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        while self.unread.is_empty() {
+            let Some(data) = self.receive()? else { return Ok(0) };
+            self.unread = data;
+        }
+        let length = out.len().min(self.unread.len());
+        out[..length].copy_from_slice(&self.unread.split_to(length));
+        Ok(length)
+    }
+}
+
+impl io::Write for &Host {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.send(Bytes::copy_from_slice(data))?;
+        self.call.sender.flush();
+        Ok(data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

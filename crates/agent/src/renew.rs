@@ -1,0 +1,69 @@
+//! Before a capture and after every start.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use rustix::time::{ClockId, clock_settime};
+use sandfork_protocol::{Failure, Renewal, Reply};
+
+use crate::process::Cgroups;
+
+/// A process that is still in the kernel after this long freezes before it next runs its own code.
+const FREEZE_WAIT: Duration = Duration::from_millis(250);
+const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+pub async fn freeze(cgroups: &Cgroups, sync_disks: bool) -> Reply<()> {
+    cgroups.set_frozen(true).map_err(|error| Failure::os("freeze", error))?;
+    let began = Instant::now();
+    while !cgroups.is_frozen() && began.elapsed() < FREEZE_WAIT {
+        // The timer's tick is longer than most freezes.
+        if began.elapsed() < Duration::from_millis(3) {
+            std::thread::yield_now();
+        } else {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+    if sync_disks {
+        // A frozen FUSE server would hold a sync up for good.
+        let _ = tokio::time::timeout(Duration::from_secs(20), tokio::task::spawn_blocking(rustix::fs::sync))
+            .await;
+    }
+    Ok(())
+}
+
+pub fn renew(cgroups: &Cgroups, renewal: &Renewal) -> Reply<()> {
+    if let Some(entropy) = renewal.entropy {
+        reseed(entropy).map_err(|error| Failure::os("reseed", error))?;
+    }
+    if let Ok(now) = renewal.now.duration_since(UNIX_EPOCH).unwrap_or_default().try_into() {
+        clock_settime(ClockId::Realtime, now).map_err(|error| Failure::os("set the clock", error))?;
+    }
+    if let Some(metadata) = &renewal.metadata {
+        // A user who filled or removed /run must not make the sandbox unable to start.
+        let _ = fs::write("/run/sandfork/.metadata", metadata)
+            .and_then(|()| fs::rename("/run/sandfork/.metadata", "/run/sandfork/metadata.json"));
+    }
+    cgroups.set_frozen(false).map_err(|error| Failure::os("thaw", error))
+}
+
+fn reseed(entropy: [u8; 32]) -> io::Result<()> {
+    #[repr(C)]
+    struct PoolInfo {
+        bits: i32,
+        length: i32,
+        bytes: [u8; 32],
+    }
+    // Opened by the first start, which no user code precedes, and kept: users may remove the node.
+    static RANDOM: std::sync::LazyLock<io::Result<File>> =
+        std::sync::LazyLock::new(|| File::open("/dev/urandom"));
+    let random = RANDOM.as_ref().map_err(io::Error::kind)?.as_raw_fd();
+    let info = PoolInfo { bits: 256, length: 32, bytes: entropy };
+    // SAFETY: the first ioctl reads a `rand_pool_info` with `length` bytes behind it; the second takes nothing.
+    if unsafe { libc::ioctl(random, RNDADDENTROPY, &info) < 0 || libc::ioctl(random, RNDRESEEDCRNG, 0) < 0 } {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}
