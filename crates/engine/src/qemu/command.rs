@@ -1,0 +1,129 @@
+//! QEMU's command line. Saved state loads only into the same devices in the same order, so the list of them
+//! is part of the snapshot format.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use sandfork_jail::Spec;
+use sandfork_protocol::SERIAL_PARAMETER;
+use sandfork_protocol::serial::{BELL_PORT, DATA_PORT};
+use serde_json::{Value, json};
+
+use super::{BELL_SOCKET, DATA_SOCKET, overlay_name, qmp};
+use crate::bundle::NAME as BUNDLE;
+use crate::vm::{WORK, read_only};
+use crate::{KERNEL_PARAMETERS, Launch, MAC_ADDRESS, Origin};
+
+/// The emulator does not speculate, and copies memory a byte at a time if the guest thinks `rep movsb` fast.
+const EMULATED_CPU: &str = "max,-erms,-fsrm";
+const EMULATED_PARAMETERS: &str = "mitigations=off tsc=reliable no_timer_check";
+
+/// An emulated guest sees the host's time stamp counter, and cannot measure its rate when the host is busy.
+static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
+    let sample = || {
+        // SAFETY: every x86-64 processor has this instruction.
+        let bracketed = || (Instant::now(), unsafe { std::arch::x86_64::_rdtsc() }, Instant::now());
+        let tightest =
+            std::iter::repeat_with(bracketed).take(32).min_by_key(|(before, _, after)| *after - *before);
+        tightest.expect("there are 32 samples")
+    };
+    let (began, first, _) = sample();
+    std::thread::sleep(Duration::from_millis(50));
+    let (ended, last, _) = sample();
+    u128::from(last - first) * 1_000_000 / (ended - began).as_nanos()
+});
+
+/// Flushes are left to a capture, which syncs the frozen layer while the guest already runs again.
+pub fn disk_node(name: &str, driver: &str, path: &str, read_only: bool, backing: Option<&str>) -> Value {
+    let file = json!({ "driver": "file", "filename": path, "locking": "off" });
+    let cache = json!({ "no-flush": true });
+    let mut node =
+        json!({ "node-name": name, "driver": driver, "read-only": read_only, "cache": cache, "file": file });
+    if driver == "qcow2" {
+        node["backing"] = json!(backing);
+        node["overlap-check"] = json!("none");
+    }
+    node
+}
+
+pub fn complete(spec: &mut Spec, launch: &Launch, emulated: bool) -> Result<()> {
+    let version = launch.bundle.version()?;
+    let numbers: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
+    ensure!(numbers >= vec![7, 2], "QEMU {version} is too old; 7.2 or later is needed");
+    let mut arguments = Vec::new();
+    let mut add = |flag: &str, value: &str| arguments.extend([flag, value].map(str::to_owned));
+
+    let (accelerator, cpu) = if emulated { ("tcg,tb-size=128", EMULATED_CPU) } else { ("kvm", "host") };
+    add(
+        "-machine",
+        "microvm,memory-backend=ram,acpi=on,suppress-vmdesc=on,dump-guest-core=off,mem-merge=off",
+    );
+    add("-accel", accelerator);
+    add("-cpu", cpu);
+    add("-smp", &launch.shape.vcpus.to_string());
+    add("-m", &launch.shape.memory_mib.to_string());
+    add("-L", BUNDLE);
+    add("-display", "none");
+    add("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny");
+    add("-qmp", &format!("unix:{WORK}/{},server=on,wait=off", qmp::SOCKET));
+    add("-serial", "stdio");
+
+    let mut memory = format!("memory-backend-file,id=ram,size={}M,share=off", launch.shape.memory_mib);
+    match launch.origin {
+        Origin::Boot { .. } => {
+            memory += &format!(",mem-path={WORK}/memory");
+            let mut parameters = format!("{KERNEL_PARAMETERS} reboot=t {SERIAL_PARAMETER}=1");
+            if emulated {
+                parameters += &format!(" {EMULATED_PARAMETERS} tsc_early_khz={}", *TSC_KHZ);
+            }
+            add("-kernel", "kernel");
+            add("-initrd", "initrd");
+            add("-append", &parameters);
+        }
+        Origin::Snapshot { .. } => {
+            memory += ",mem-path=memory";
+            if numbers >= vec![8, 2] {
+                memory += ",readonly=on,rom=off";
+            } else {
+                spec.opened_for_writing = Some("memory".into());
+            }
+            add("-incoming", "defer");
+            add("-global", "migration.send-configuration=off");
+        }
+    }
+    add("-object", &memory);
+
+    let mut below = None;
+    for (index, layer) in launch.disk.iter().enumerate() {
+        let name = format!("layer{index}");
+        spec.files.push(read_only(layer, &name));
+        let driver = if index == 0 { "raw" } else { "qcow2" };
+        add("-blockdev", &disk_node(&name, driver, &name, true, below.as_deref()).to_string());
+        below = Some(name);
+    }
+    let (top, below) = (overlay_name(0), below.context("a disk has no layer")?);
+    add("-blockdev", &disk_node(&top, "qcow2", &format!("{WORK}/{top}"), false, Some(&below)).to_string());
+
+    add("-global", "virtio-mmio.force-legacy=false");
+    for name in ["image", "modules"] {
+        add("-blockdev", &disk_node(name, "raw", name, true, None).to_string());
+        add("-device", &format!("virtio-blk-device,drive={name}"));
+    }
+    add("-device", &format!("virtio-blk-device,drive={top},werror=report"));
+    add("-device", "virtio-serial-device,max_ports=3");
+    for (port, socket) in [(DATA_PORT, DATA_SOCKET), (BELL_PORT, BELL_SOCKET)] {
+        add("-chardev", &format!("socket,id=port{port},path={WORK}/{socket},server=on,wait=off"));
+        add("-device", &format!("virtserialport,chardev=port{port},nr={port}"));
+    }
+    add("-netdev", &format!("stream,id=net,server=on,addr.type=unix,addr.path={WORK}/net.sock"));
+    add("-device", &format!("virtio-net-device,netdev=net,mac={MAC_ADDRESS}"));
+    add("-device", "virtio-balloon-device,deflate-on-oom=on");
+
+    spec.command.extend(
+        ["-nodefaults", "-no-user-config", "-no-reboot"].map(str::to_owned).into_iter().chain(arguments),
+    );
+    spec.env.push(("QEMU_MODULE_DIR".into(), BUNDLE.into()));
+    spec.kvm = !emulated;
+    Ok(())
+}
