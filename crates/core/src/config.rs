@@ -1,0 +1,45 @@
+use std::path::PathBuf;
+
+use crate::{EngineChoice, Role};
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub data_dir: PathBuf,
+    pub engine: EngineChoice,
+    pub firecracker: Option<PathBuf>,
+    pub jail: bool,
+    pub role: Role,
+    /// Machines of the default shape that are kept ready.
+    pub warm_count: u32,
+    /// Running at once; suspended ones do not count.
+    pub max_sandboxes: u32,
+    pub max_vcpu_count: u32,
+    pub max_mem_size_mib: u32,
+    pub default_vcpu_count: u32,
+    pub default_mem_size_mib: u32,
+    /// For sandboxes that are created without one.
+    pub idle_suspend_secs: Option<u32>,
+    pub retain_secs: Option<u64>,
+    pub retain_bytes: Option<u64>,
+}
+
+impl Config {
+    pub fn new(data_dir: PathBuf) -> Self {
+        Self {
+            data_dir,
+            engine: EngineChoice::Auto,
+            firecracker: None,
+            jail: true,
+            role: Role::Daemon,
+            warm_count: 2,
+            max_sandboxes: 1024,
+            max_vcpu_count: 16,
+            max_mem_size_mib: 16384,
+            default_vcpu_count: 2,
+            default_mem_size_mib: 512,
+            idle_suspend_secs: None,
+            retain_secs: None,
+            retain_bytes: None,
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! One running guest: its VMM, its agent, and the capture that it descends from.
+
+mod agent;
+mod boot;
+mod capture;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+pub use agent::{Agent, CALL_PATIENCE, refusal};
+pub use boot::boot_and_capture;
+pub use capture::{Afterwards, Captured};
+use rustix::rand::{GetRandomFlags, getrandom};
+use sandfork_api::{Code, Error, Result};
+use sandfork_engine::{Bundle, Engine, Launch, Origin, Vm};
+use sandfork_protocol::{Renewal, Request};
+use sandfork_store::{Capture, Manifest, View};
+
+use crate::errors::Coded;
+use crate::host::Host;
+use crate::{crash, new_id};
+
+/// Above this, writing a difference into every machine costs more than folding it into a file that they share.
+const PATCH_BLOCKS: u64 = 3072;
+/// For a guest's first answer on a very busy host.
+const START_PATIENCE: Duration = Duration::from_mins(1);
+/// If setting the clock took longer than this, the time that was sent is too stale.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(400);
+
+pub struct Machine {
+    host: Arc<Host>,
+    pub vm: Arc<Vm>,
+    pub agent: Arc<Agent>,
+    /// The state that its next capture is compared with.
+    base: Arc<Manifest>,
+    _memory: Option<Arc<View>>,
+}
+
+fn engine_of(manifest: &Manifest) -> &'static dyn Engine {
+    manifest.engine.kind.engine()
+}
+
+async fn launch(
+    host: &Host,
+    manifest: &Arc<Manifest>,
+    bundle: Bundle,
+    origin: Origin,
+) -> anyhow::Result<Arc<Vm>> {
+    let (engine, store) = (engine_of(manifest), &host.store);
+    let (disk, _merged) = store.disk_paths(manifest.clone(), !engine.starts_from_layers()).await?;
+    let (image, modules) = (store.path(&manifest.guest.image), store.path(&manifest.guest.modules));
+    let directory = store.directory().vms().join(new_id());
+    let launch = Launch { directory, bundle, shape: manifest.shape, image, modules, disk, origin };
+    let (vm, method) = engine.start(&host.jail, launch).await?;
+    host.metrics.count_disk(method);
+    Ok(Arc::new(vm))
+}
+
+/// The guest runs, with its user processes still frozen. `siblings` start from the same capture now.
+async fn load(host: &Host, manifest: &Arc<Manifest>, siblings: u32) -> Result<(Arc<Vm>, Arc<View>)> {
+    let bundle = host.bundle_for(manifest)?;
+    let allowance =
+        if engine_of(manifest).starts_from_layers() { PATCH_BLOCKS / u64::from(siblings) } else { 0 };
+    let (view, patch) =
+        host.store.view(manifest.clone(), allowance).await.internal("read the saved memory")?;
+    let origin = Origin::Snapshot { state: manifest.state.clone(), memory: view.path.clone(), patch };
+    Ok((
+        launch(host, manifest, bundle, origin).await.or_code(Code::SandboxFailed, "start the machine")?,
+        view,
+    ))
+}
+
+impl Machine {
+    fn new(host: &Arc<Host>, vm: Arc<Vm>, base: Arc<Manifest>, memory: Option<Arc<View>>) -> Self {
+        Self {
+            host: host.clone(),
+            agent: Agent::attach(engine_of(&base), vm.clone()),
+            vm,
+            base,
+            _memory: memory,
+        }
+    }
+
+    /// Returns when the guest has fresh entropy, the right clock and `metadata`, and runs user code.
+    pub async fn start(
+        host: &Arc<Host>,
+        capture: &Capture,
+        siblings: u32,
+        metadata: Option<String>,
+    ) -> Result<Self> {
+        let began = Instant::now();
+        let (vm, memory) = load(host, &capture.manifest, siblings).await?;
+        crash::point("start.spawned");
+        let machine = Self::new(host, vm, capture.manifest.clone(), Some(memory)).renewed(metadata).await?;
+        crash::point("start.running");
+        host.metrics.time_start(began);
+        Ok(machine)
+    }
+
+    /// Takes over what an earlier daemon left running, in whatever step of a capture that was.
+    pub async fn adopt(host: &Arc<Host>, directory: &Path, base: &Capture) -> Option<Self> {
+        let vm = Arc::new(Vm::adopt(&host.jail, directory, base.manifest.shape)?);
+        let machine = Self::new(host, vm, base.manifest.clone(), None);
+        machine.carry_on().await;
+        Some(machine)
+    }
+
+    pub fn name(&self) -> String {
+        self.vm.name()
+    }
+
+    /// Gives it fresh entropy, the time and its identity, or else destroys it.
+    pub async fn renewed(self, metadata: Option<String>) -> Result<Self> {
+        let mut entropy = [0; 32];
+        getrandom(&mut entropy, GetRandomFlags::empty())
+            .expect("a short read of the kernel's generator cannot fail");
+        match renew(&self.agent, Some(entropy), metadata).await {
+            Ok(()) => Ok(self),
+            Err(error) => {
+                self.destroy(error.clone()).await;
+                Err(Code::SandboxFailed.because(format!("the guest did not start: {error}")))
+            }
+        }
+    }
+
+    /// Tells the running guest of new metadata. It waits only briefly: a guest cannot hold a change up.
+    pub async fn inform(&self, metadata: String) {
+        let _ = tokio::time::timeout(Duration::from_secs(2), renew(&self.agent, None, Some(metadata))).await;
+    }
+
+    /// Waits until the guest is gone, and says why.
+    pub async fn ended(&self) -> String {
+        let why = self.vm.ended().await;
+        self.agent.why_ended().map_or(why, |error| error.message.clone())
+    }
+
+    /// Calls in flight fail with `why`.
+    pub async fn destroy(self, why: Error) {
+        self.agent.end(why);
+        self.vm.destroy().await;
+    }
+}
+
+async fn renew(agent: &Agent, mut entropy: Option<[u8; 32]>, mut metadata: Option<String>) -> Result<()> {
+    for _ in 0..3 {
+        let (began, now) = (Instant::now(), SystemTime::now());
+        let renewal = Renewal { now, entropy: entropy.take(), metadata: metadata.take() };
+        agent.ask::<()>(&Request::Renew(renewal), START_PATIENCE).await?;
+        if began.elapsed() < CLOCK_TOLERANCE {
+            break;
+        }
+    }
+    Ok(())
+}
+
+pub fn interrupted(how: &str) -> Error {
+    Code::Interrupted.because(format!("the sandbox was {how} during this call"))
+}

@@ -1,0 +1,80 @@
+//! Picking up where the last daemon stopped, however it stopped.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use sandfork_api::{EndReason, SnapshotFilter};
+use sandfork_engine::Vm;
+use sandfork_store::{Durability, Pin, SandboxRecord, Shelf};
+
+use crate::machine::Machine;
+use crate::sandbox::{Owner, Running, ended};
+use crate::{Core, host};
+
+impl Core {
+    pub(crate) async fn recover(&self) -> Result<()> {
+        let (host, store) = (&self.0.host, &self.0.host.store);
+        let snapshots = store.read(|records| records.snapshots(&SnapshotFilter::default())).await?;
+        for snapshot in snapshots.iter().filter(|snapshot| snapshot.shelf() == Shelf::Held) {
+            snapshot
+                .name
+                .iter()
+                .for_each(|name| self.0.registry.give_name(name.clone(), snapshot.id.clone()));
+        }
+        let live = store.read(|records| records.live_sandboxes()).await?;
+        let adoptions: Vec<_> = live.into_iter().map(|(record, pin)| self.adopt(record, pin)).collect();
+        let found: Vec<_> = stream::iter(adoptions).buffered(4 * host::parallelism()).try_collect().await?;
+        let found: Vec<_> = found.into_iter().flatten().collect();
+
+        let claimed: HashSet<_> = found.iter().filter_map(|(record, ..)| record.machine.as_deref()).collect();
+        for entry in std::fs::read_dir(store.directory().vms())? {
+            let entry = entry?;
+            if !claimed.contains(&*entry.file_name().to_string_lossy()) {
+                Vm::sweep(&host.jail, &entry.path()).await;
+            }
+        }
+        let mut owed = 0;
+        for (record, pin, machine) in found {
+            // What already runs is kept even under a lower limit, which then lets nothing new start.
+            if machine.is_some() && self.0.slots.available_permits() == 0 {
+                self.0.slots.add_permits(1);
+                owed += 1;
+            }
+            let slot = machine.as_ref().map(|_| self.0.slots.clone().try_acquire_owned()).transpose()?;
+            Owner::spawn(
+                self,
+                record,
+                pin,
+                machine.zip(slot).map(|(machine, slot)| Running { machine, slot }),
+            );
+        }
+        let slots = self.0.slots.clone();
+        tokio::spawn(async move { slots.acquire_many(owed).await.map(|repaid| repaid.forget()) });
+        for snapshot in snapshots.iter().filter(|snapshot| snapshot.transient) {
+            self.drop_if_childless(&snapshot.id).await;
+        }
+        Ok(())
+    }
+
+    /// `None` if its machine is gone, which is then recorded.
+    async fn adopt(
+        &self,
+        record: SandboxRecord,
+        pin: Pin,
+    ) -> Result<Option<(SandboxRecord, Pin, Option<Machine>)>> {
+        let host = &self.0.host;
+        let Some(name) = &record.machine else { return Ok(Some((record, pin, None))) };
+        let detail = match pin.load().await {
+            Ok(base) => match Machine::adopt(host, &host.store.directory().vms().join(name), &base).await {
+                Some(machine) => return Ok(Some((record, pin, Some(machine)))),
+                None => "its machine ended while no daemon ran".into(),
+            },
+            Err(error) if error.is::<sandfork_store::Damaged>() => format!("{error:#}"),
+            Err(error) => return Err(error),
+        };
+        let record = ended(&record, EndReason::OrphanedByRestart, Some(detail), None);
+        host.store.transact(Durability::Synced, move |records| records.put_sandbox(&record, None)).await?;
+        Ok(None)
+    }
+}
