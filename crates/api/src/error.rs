@@ -28,6 +28,7 @@ pub enum Code {
     SandboxNotFound,
     SnapshotNotFound,
     ImageNotFound,
+    ProcessNotFound,
     NameTaken,
     Conflict,
     /// The guest has no such path.
@@ -55,7 +56,11 @@ impl Code {
             Self::InvalidRequest | Self::FileNotFound | Self::GuestError => 400,
             Self::Unauthorized => 401,
             Self::Forbidden => 403,
-            Self::RouteNotFound | Self::SandboxNotFound | Self::SnapshotNotFound | Self::ImageNotFound => 404,
+            Self::RouteNotFound
+            | Self::SandboxNotFound
+            | Self::SnapshotNotFound
+            | Self::ImageNotFound
+            | Self::ProcessNotFound => 404,
             Self::MethodNotAllowed => 405,
             Self::NameTaken | Self::Conflict | Self::Interrupted | Self::SnapshotIncompatible => 409,
             Self::TooLarge => 413,
