@@ -1,0 +1,69 @@
+//! Turns the core's results into responses.
+
+use axum::body::Body;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use sandfork_api::{Code, Error, Result};
+use serde::Serialize;
+
+pub type Reply = Result<Response, Failure>;
+
+pub struct Failure(pub Error);
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let mut response = (status_of(self.0.code), axum::Json(&self.0)).into_response();
+        let headers = response.headers_mut();
+        if self.0.code == Code::OutOfCapacity {
+            headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        } else if self.0.code == Code::Unauthorized {
+            headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        // For the request log.
+        response.extensions_mut().insert(self.0);
+        response
+    }
+}
+
+pub fn status_of(code: Code) -> StatusCode {
+    StatusCode::from_u16(code.http_status()).expect("every code has a three-digit status")
+}
+
+pub fn json(body: impl Serialize) -> Reply {
+    Ok(axum::Json(body).into_response())
+}
+
+pub fn no_content() -> Reply {
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+/// Streams bytes that a browser must not interpret. A failure before the first byte is an ordinary error
+/// reply; a later one breaks the connection, so that the body never looks complete.
+pub async fn raw(
+    content_type: &'static str,
+    body: impl Stream<Item = Result<Bytes>> + Send + 'static,
+) -> Reply {
+    let mut body = Box::pin(body.fuse());
+    let first = body.try_next().await?;
+    let rest = body.inspect_err(|error| tracing::info!(error = error.message, "a download was cut short"));
+    let headers = [(header::CONTENT_TYPE, content_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    Ok((headers, Body::from_stream(stream::iter(first.map(Ok)).chain(rest))).into_response())
+}
+
+/// Runs a conversion of `size` bytes, on a thread of its own if it could hold up other requests.
+pub async fn convert<T: Send + 'static>(size: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
+    if size < 256 * 1024 {
+        return work();
+    }
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
