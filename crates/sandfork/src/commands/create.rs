@@ -1,0 +1,51 @@
+use anyhow::Result;
+use clap::Args;
+use sandfork_api::{CreateSandbox, Map};
+
+use crate::options::{Connection, Size, pair};
+use crate::output;
+
+/// Start a sandbox, and print its id
+#[derive(Args)]
+#[command(after_help = "Examples:
+  sandfork create --name dev --memory 2048
+  id=$(sandfork create --tag job=42 --ttl 600 --ephemeral)")]
+pub struct Create {
+    /// A name that works wherever the id does
+    #[arg(long)]
+    name: Option<String>,
+    /// A tag to find it by (repeatable)
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    tag: Vec<(String, String)>,
+    /// An environment variable for all its commands (repeatable)
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
+    env: Vec<(String, String)>,
+    #[command(flatten)]
+    size: Size,
+    /// Suspend it after this long unused; any request wakes it
+    #[arg(long, value_name = "SECS")]
+    idle_suspend: Option<u32>,
+    /// Stop it after this long
+    #[arg(long, value_name = "SECS")]
+    ttl: Option<u32>,
+    /// Keep no snapshot when it stops
+    #[arg(long)]
+    ephemeral: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Create {
+    pub async fn execute(self) -> Result<()> {
+        let settings = CreateSandbox {
+            name: self.name,
+            tags: Some(Map::from_iter(self.tag)),
+            env: Some(Map::from_iter(self.env)),
+            idle_suspend_secs: self.idle_suspend,
+            ttl_secs: self.ttl,
+            ephemeral: Some(self.ephemeral),
+            ..self.size.settings()
+        };
+        output::line(self.connection.client()?.create(&settings).await?)
+    }
+}

@@ -1,0 +1,126 @@
+//! Hosts sandboxes in this process: as the daemon, or privately for one command.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use sandfork_client::Client;
+use sandfork_core::{Config, Core, EngineChoice, Role};
+use sandfork_server::Server;
+use tracing_subscriber::EnvFilter;
+
+use crate::output;
+
+#[derive(Args)]
+#[command(next_help_heading = "Host")]
+pub struct Host {
+    /// Where guests, snapshots and records live [default: ~/.local/share/sandfork; /var/lib/sandfork for root]
+    #[arg(long, env = "SANDFORK_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// auto, firecracker or qemu
+    #[arg(long, env = "SANDFORK_ENGINE", default_value = "auto")]
+    engine: EngineChoice,
+    /// The Firecracker binary [default: the one on PATH, else a download]
+    #[arg(long, env = "SANDFORK_FIRECRACKER", value_name = "FILE")]
+    firecracker: Option<PathBuf>,
+    /// Run virtual machines unconfined, with all of this user's rights
+    #[arg(long, env = "SANDFORK_NO_JAIL", value_parser = BoolishValueParser::new())]
+    no_jail: bool,
+}
+
+impl Host {
+    pub fn daemon_config(self) -> Result<Config> {
+        let data_dir = self.data_dir.map_or_else(default_data_dir, Ok)?;
+        let defaults = Config::new(std::path::absolute(data_dir).context("bad --data-dir")?);
+        Ok(Config {
+            engine: self.engine,
+            firecracker: self.firecracker,
+            jail: !self.no_jail,
+            role: Role::Daemon,
+            ..defaults
+        })
+    }
+
+    pub fn private_config(self) -> Result<Config> {
+        Ok(Config { role: Role::Private, warm_count: 0, ..self.daemon_config()? })
+    }
+}
+
+fn default_data_dir() -> Result<PathBuf> {
+    if geteuid().is_root() {
+        return Ok("/var/lib/sandfork".into());
+    }
+    let xdg = std::env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+    let shared = xdg.or_else(|| Some(std::env::home_dir()?.join(".local/share")));
+    Ok(shared.context("this user has no home directory: pass --data-dir")?.join("sandfork"))
+}
+
+/// Starts the core, showing the steps of any set-up that it has to do first.
+pub async fn open(config: Config) -> Result<Core> {
+    start_logging(if config.role == Role::Daemon { "info" } else { "error" })?;
+    // Every sandbox and every caller holds several descriptors.
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
+        .context("cannot raise the limit on open files")?;
+
+    let style = ProgressStyle::with_template("{spinner} {elapsed}").expect("a valid template");
+    let spinner = ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear);
+    // The core may keep the callback, which must not keep the spinner on screen.
+    let while_opening = spinner.downgrade();
+    let progress = move |step: &str| match while_opening.upgrade() {
+        Some(spinner) => {
+            spinner.suspend(|| output::note(step));
+            spinner.enable_steady_tick(Duration::from_millis(100));
+        }
+        None => tracing::info!("{step}"),
+    };
+    Core::open(config, Arc::new(progress)).await
+}
+
+fn start_logging(default: &str) -> Result<()> {
+    let directives = std::env::var("SANDFORK_LOG").unwrap_or_else(|_| default.into());
+    // Below this level the WebSocket library logs whole messages.
+    let filter = EnvFilter::try_new(format!("{directives},tungstenite=info")).context("bad SANDFORK_LOG")?;
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    Ok(())
+}
+
+/// Which engine runs, and why.
+pub async fn describe_engine(core: &Core) -> String {
+    let engine = core.status().await.engine;
+    format!("engine {} {}: {}", engine.name, engine.version, engine.reason)
+}
+
+/// Serves a private core to `work` alone, then ends the core and all its sandboxes.
+pub async fn lend<T>(core: Core, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+    let outcome = async {
+        let dir = tempfile::Builder::new()
+            .prefix("sandfork-")
+            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
+            .tempdir()
+            .context("cannot make a temporary directory")?;
+        let socket = dir.path().join("api");
+        let server =
+            Server::bind_unix(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
+        let client = Client::over_unix_socket(&socket)?;
+        tokio::select! {
+            outcome = work(&client) => outcome,
+            never = server.serve(core.clone()) => never,
+        }
+    }
+    .await;
+    core.shutdown().await;
+    outcome
+}
