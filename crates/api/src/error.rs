@@ -41,6 +41,8 @@ pub enum Code {
     Interrupted,
     /// The guest crashed, or could not start.
     SandboxFailed,
+    /// No program in the guest listens on that port; the sandbox is fine.
+    NotListening,
     /// The guest did not answer in time.
     SandboxUnresponsive,
     SnapshotDamaged,
@@ -68,7 +70,7 @@ impl Code {
             Self::RangeNotSatisfiable => 416,
             Self::InvalidField => 422,
             Self::SnapshotDamaged | Self::Internal => 500,
-            Self::SandboxFailed => 502,
+            Self::SandboxFailed | Self::NotListening => 502,
             Self::OutOfCapacity => 503,
             Self::TimedOut | Self::SandboxUnresponsive => 504,
             Self::OutOfDisk => 507,

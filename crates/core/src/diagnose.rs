@@ -89,8 +89,7 @@ fn limits() -> (Level, String) {
 fn guest(config: &Config) -> (Level, String) {
     let missing: Vec<_> =
         sandfork_image::missing_tools().iter().map(|tool| tool.debian_package.to_string()).collect();
-    let prepared = config.data_dir.join("guest").join(sandfork_image::RECORD_FILE).exists();
-    match (missing.is_empty(), prepared) {
+    match (missing.is_empty(), is_prepared(config)) {
         (false, _) => (Level::Problem, format!("install these packages: {}", missing.join(" "))),
         (true, false) => (Level::Warning, "not prepared yet; run `sandfork setup`".into()),
         (true, true) => (Level::Ok, format!("prepared in {}", config.data_dir.display())),
@@ -117,4 +116,9 @@ fn disk(data_dir: &Path, needs_reflinks: bool) -> (Level, String) {
             (Level::Ok, format!("{} GiB free; forks and snapshots share disk blocks", free >> 10))
         }
     }
+}
+
+/// Whether a sandbox could start without building the guest first.
+pub fn is_prepared(config: &Config) -> bool {
+    config.data_dir.join("guest").join(sandfork_image::RECORD_FILE).exists()
 }

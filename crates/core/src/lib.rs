@@ -29,13 +29,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 pub use config::Config;
-pub use diagnose::{Finding, Level, diagnose};
+pub use diagnose::{Finding, Level, diagnose, is_prepared};
 use futures_util::StreamExt;
 pub use guest::*;
 use sandfork_api::{Code, Event, EventKind, Result};
 pub use sandfork_engine::EngineChoice;
 pub use sandfork_jail::run_helper_if_asked as run_jail_helper_if_asked;
-pub use sandfork_protocol::{ByteRange, FileChange};
+pub use sandfork_protocol::{ByteRange, FileChange, WindowSize};
 pub use sandfork_store::{Role, Shelf};
 use tokio::sync::{Notify, Semaphore, broadcast};
 use tokio_util::sync::CancellationToken;

@@ -1,7 +1,8 @@
 //! Turning a paused machine into layers, and reading them back.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -37,8 +38,9 @@ impl Pin {
     pub async fn load(&self) -> Result<Capture> {
         let pin = self.clone();
         blocking(move || {
-            let mut content = Vec::new();
-            pin.0.store.open_layer(pin.manifest_file())?.read_to_end(&mut content)?;
+            let file = pin.0.store.open_layer(pin.manifest_file())?;
+            let mut content = vec![0; usize::try_from(pin.manifest_file().length)?];
+            file.read_exact_at(&mut content, 0)?;
             let damaged = |error: anyhow::Error| Damaged {
                 what: pin.manifest_file().path.clone(),
                 how: error.to_string(),

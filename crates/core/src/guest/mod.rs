@@ -2,14 +2,18 @@
 
 mod exec;
 mod files;
+mod ports;
+mod streams;
 
 use std::sync::Arc;
 
 pub(crate) use exec::rehearse;
 pub use exec::{DEFAULT_EXEC_TIMEOUT_SECS, ProcessEvent, ProcessInput, ProcessOutput};
 pub use files::{Body, Download};
+pub use ports::{Connection, Listener};
 use sandfork_api::Result;
 use sandfork_store::SandboxRecord;
+pub use streams::{Keyboard, Log, LogEvent, ProcessInfo};
 
 use crate::Core;
 use crate::host::Host;

@@ -46,6 +46,10 @@ impl Agent {
         self.target.send_replace(None);
     }
 
+    pub fn session_id(&self) -> u64 {
+        self.session.id()
+    }
+
     pub fn why_ended(&self) -> Option<&Error> {
         self.ended.get()
     }

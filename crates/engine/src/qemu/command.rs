@@ -36,7 +36,8 @@ static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {
 
 /// Flushes are left to a capture, which syncs the frozen layer while the guest already runs again.
 pub fn disk_node(name: &str, driver: &str, path: &str, read_only: bool, backing: Option<&str>) -> Value {
-    let file = json!({ "driver": "file", "filename": path, "locking": "off" });
+    // After a migration QEMU would otherwise evict the files from the page cache that all machines share.
+    let file = json!({ "driver": "file", "filename": path, "locking": "off", "drop-cache": false });
     let cache = json!({ "no-flush": true });
     let mut node =
         json!({ "node-name": name, "driver": driver, "read-only": read_only, "cache": cache, "file": file });

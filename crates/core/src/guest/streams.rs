@@ -1,0 +1,182 @@
+//! Background processes and terminals. They live in the guest, so they carry on after any capture or start.
+
+use std::io;
+use std::ops::Range;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use futures_util::{Stream, stream};
+use sandfork_api::{Code, Exec, Exit, Result};
+use sandfork_protocol::{
+    self as protocol, Call, CallError, Channel, Part, ProcessId, Receiver, Request, Role, Sender, Spawn,
+    TerminalControl, WindowSize,
+};
+use uuid::Uuid;
+
+use super::Guest;
+use super::exec::{ProcessEvent, exit};
+use crate::machine::CALL_PATIENCE;
+use crate::validate;
+
+pub struct ProcessInfo {
+    pub id: String,
+    pub command: String,
+    pub args: Vec<String>,
+    pub terminal: bool,
+    pub started_at_unix: u64,
+    pub exit: Option<Exit>,
+}
+
+pub enum LogEvent {
+    Process(ProcessEvent),
+    /// The reader fell so far behind that this many bytes are no longer held.
+    Skipped(u64),
+}
+
+/// A process's output, replayed and then live. Offsets count both streams together from the first byte.
+pub struct Log {
+    /// What was held when the reader came: it starts later than asked if the rest is gone.
+    pub replay: Range<u64>,
+    /// Of the next byte.
+    pub offset: u64,
+    guest: Guest,
+    receiver: Receiver,
+}
+
+impl Log {
+    /// Cancel-safe. The exit is the last event.
+    pub async fn next(&mut self) -> Result<LogEvent> {
+        let agent = &self.guest.agent;
+        let part = match agent.wait(self.receiver.next(), None).await? {
+            Err(CallError::Closed) => Err(Code::Conflict.because("the terminal was detached or taken over"))?,
+            part => part.map_err(|error| agent.lost(error))?,
+        };
+        Ok(match part {
+            Part::Data(channel, data) => {
+                self.offset = self.offset.saturating_add(data.len() as u64);
+                LogEvent::Process(ProcessEvent::output(channel, data))
+            }
+            Part::Message(protocol::LogEvent::SkippedTo(offset)) => {
+                LogEvent::Skipped(offset.saturating_sub(std::mem::replace(&mut self.offset, offset)))
+            }
+            Part::Message(protocol::LogEvent::Exit(ended)) => {
+                LogEvent::Process(ProcessEvent::Exit(exit(ended)))
+            }
+            Part::End => Err(agent.lost(CallError::Malformed))?,
+        })
+    }
+}
+
+/// Types into a terminal. Dropping it and its [`Log`] without a detach hangs the terminal up.
+pub struct Keyboard {
+    guest: Guest,
+    sender: Sender,
+}
+
+impl Keyboard {
+    pub async fn write(&mut self, keys: Bytes) -> Result<()> {
+        self.guest.agent.step(self.sender.send_data(Channel::Main, keys), None).await
+    }
+
+    pub async fn resize(&mut self, size: WindowSize) -> Result<()> {
+        self.guest.agent.step(self.sender.send_message(&TerminalControl::Resize(size)), None).await
+    }
+
+    /// Leaves the terminal running. Its log then ends with a conflict.
+    pub async fn detach(&mut self) -> Result<()> {
+        self.guest.agent.step(self.sender.send_message(&TerminalControl::Detach), None).await
+    }
+}
+
+fn no_process(id: &str) -> sandfork_api::Error {
+    Code::ProcessNotFound.because(format!("process not found: {id}"))
+}
+
+/// Runs a call about the process `id`, and names it if the guest has none such.
+async fn about<T>(id: &str, call: impl AsyncFnOnce(ProcessId) -> Result<T>) -> Result<T> {
+    let process = Uuid::try_parse(id).map_err(|_| no_process(id))?.as_u128();
+    call(process)
+        .await
+        .map_err(|error| if error.code == Code::ProcessNotFound { no_process(id) } else { error })
+}
+
+impl Guest {
+    async fn start_logged(&self, spawn: Spawn, terminal: Option<WindowSize>) -> Result<String> {
+        let id = Uuid::new_v4();
+        let request = Request::Start { process: id.as_u128(), spawn, terminal };
+        self.agent.ask(&request, CALL_PATIENCE).await.map(|()| id.to_string())
+    }
+
+    /// Starts a background process, with no timeout unless one is given. Its input is what `exec` carries,
+    /// and ends there unless `keep_stdin_open` asks for [`Guest::feed`].
+    pub async fn start(&self, exec: Exec, keep_stdin_open: bool) -> Result<String> {
+        if exec.command.is_empty() || exec.encoding.is_some() {
+            return validate::invalid("a stream needs a command, and takes no encoding".into());
+        }
+        let (spawn, stdin) = self.spawn_of(exec)?;
+        let id = self.start_logged(Spawn { stdin: spawn.stdin || keep_stdin_open, ..spawn }, None).await?;
+        if let Some(stdin) = stdin {
+            let (guest, id) = (self.clone(), id.clone());
+            tokio::spawn(async move { guest.feed(&id, stream::iter([Ok(stdin)]), !keep_stdin_open).await });
+        }
+        Ok(id)
+    }
+
+    /// Starts `exec` on a new terminal. An empty command is the user's login shell.
+    pub async fn start_terminal(&self, exec: Exec, size: WindowSize) -> Result<String> {
+        self.start_logged(self.spawn_of(exec)?.0, Some(size)).await
+    }
+
+    /// Background processes and terminals, oldest first.
+    pub async fn processes(&self) -> Result<Vec<ProcessInfo>> {
+        let listed: Vec<protocol::ProcessInfo> = self.agent.ask(&Request::Processes, CALL_PATIENCE).await?;
+        let infos = listed.into_iter().map(|info| ProcessInfo {
+            id: Uuid::from_u128(info.id).to_string(),
+            command: info.command,
+            args: info.args,
+            terminal: info.terminal,
+            started_at_unix: info
+                .started
+                .duration_since(SystemTime::UNIX_EPOCH)
+                .unwrap_or_default()
+                .as_secs(),
+            exit: info.exit.map(exit),
+        });
+        Ok(infos.collect())
+    }
+
+    /// Reaches all that the process started.
+    pub async fn signal(&self, id: &str, signal: i32) -> Result<()> {
+        about(id, async |process| self.signal_process(process, signal).await).await
+    }
+
+    /// Returns once the process's pipe has taken all of `body`.
+    pub async fn feed(
+        &self,
+        id: &str,
+        body: impl Stream<Item = io::Result<Bytes>>,
+        close: bool,
+    ) -> Result<()> {
+        about(id, async |process| self.send(Request::Feed { process, close }, body).await).await
+    }
+
+    async fn follow_as(&self, id: &str, from: u64, role: Role) -> Result<(Sender, Log)> {
+        let opened = about(id, async |process| {
+            self.agent.open(&Request::Follow { process, from, role }, CALL_PATIENCE).await
+        });
+        let (replay, Call { sender, receiver }): (Range<u64>, _) = opened.await?;
+        (replay.start <= replay.end).ok_or_else(|| self.agent.lost(CallError::Malformed))?;
+        Ok((sender, Log { offset: replay.start, replay, guest: self.clone(), receiver }))
+    }
+
+    /// Reads a log from offset `from`. A slow reader never slows the process or another reader.
+    pub async fn follow(&self, id: &str, from: u64) -> Result<Log> {
+        Ok(self.follow_as(id, from, Role::Reader).await?.1)
+    }
+
+    /// Takes a terminal over. With `can_return` it outlives a stop, suspension, fork or daemon restart.
+    pub async fn drive(&self, id: &str, from: u64, can_return: bool) -> Result<(Keyboard, Log)> {
+        let (sender, log) = self.follow_as(id, from, Role::Driver { can_return }).await?;
+        Ok((Keyboard { guest: self.clone(), sender }, log))
+    }
+}
