@@ -27,6 +27,7 @@ const ALLOWED: &[c_long] = &[
     SYS_time, SYS_sched_yield, SYS_restart_syscall,
     // Memory
     SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_msync, SYS_mincore, SYS_membarrier,
+    SYS_memfd_create,
     // Sockets that it listens on
     SYS_bind, SYS_listen, SYS_accept, SYS_accept4, SYS_sendto, SYS_recvfrom, SYS_sendmsg, SYS_recvmsg, SYS_shutdown,
     SYS_getsockname, SYS_getpeername, SYS_getsockopt, SYS_setsockopt,
