@@ -51,7 +51,9 @@ impl Vm {
             })
             .await?;
             let reader = console::open(&directory)?;
+            tracing::trace!("files ready");
             let process = jail.spawn(&spec, console).await?;
+            tracing::trace!("process spawned");
             anyhow::Ok((Self::watch(process, &directory, launch.shape, reader), launch, prepared))
         };
         let (vm, launch, prepared) = spawned.await.inspect_err(|_| drop(fs::remove_dir_all(&directory)))?;

@@ -74,6 +74,7 @@ impl Agent {
         let mut pause = Duration::from_millis(1);
         loop {
             if let Ok(Ok(mut link)) = timeout(CONNECT_PATIENCE, engine.connect(vm)).await {
+                tracing::trace!("agent linked");
                 let Err(broken) = self.session.serve_host(&mut link.reader, &mut link.writer).await;
                 // The session ends by itself when the guest leaves too much unacknowledged.
                 if matches!(broken.kind(), std::io::ErrorKind::InvalidData | std::io::ErrorKind::Other) {

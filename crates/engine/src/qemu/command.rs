@@ -15,9 +15,12 @@ use crate::bundle::NAME as BUNDLE;
 use crate::vm::{WORK, read_only};
 use crate::{KERNEL_PARAMETERS, Launch, MAC_ADDRESS, Origin};
 
-/// The emulator does not speculate, and copies memory a byte at a time if the guest thinks `rep movsb` fast.
-const EMULATED_CPU: &str = "max,-erms,-fsrm";
-const EMULATED_PARAMETERS: &str = "mitigations=off tsc=reliable no_timer_check";
+/// Without the features that the emulator pays for on every branch, system call or context switch. It also
+/// copies memory a byte at a time if the guest thinks `rep movsb` fast.
+const EMULATED_CPU: &str = "max,-erms,-fsrm,-mpx,-smap,-pku,-pks,-la57,-svm,-monitor";
+/// The emulator does not speculate. It translates a program again for each address that it is loaded at, so
+/// address randomisation would make every process start several times slower.
+const EMULATED_PARAMETERS: &str = "mitigations=off norandmaps tsc=reliable no_timer_check";
 
 /// An emulated guest sees the host's time stamp counter, and cannot measure its rate when the host is busy.
 static TSC_KHZ: LazyLock<u128> = LazyLock::new(|| {

@@ -78,6 +78,7 @@ fn overlays(vm: &Vm) -> Result<Vec<u32>> {
 
 async fn load(vm: &Vm, launch: Launch) -> Result<()> {
     let mut qmp = Qmp::connect(vm).await?;
+    tracing::trace!("engine ready");
     let Origin::Snapshot { state, patch, .. } = launch.origin else { return Ok(()) };
     // Devices read their rings from memory as they load.
     if let Some(patch) = patch {
@@ -93,6 +94,7 @@ async fn load(vm: &Vm, launch: Launch) -> Result<()> {
     let mut incoming = vm.dial("state.sock").await?;
     incoming.write_all(&state).await?;
     incoming.shutdown().await?;
+    tracing::trace!("state sent");
     qmp.loaded().await?;
     qmp.run("cont", json!({})).await.map(drop)
 }
