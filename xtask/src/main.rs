@@ -1,7 +1,9 @@
 //! Developer tasks, run as `cargo xtask`.
 
+mod bench;
 mod lab;
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -12,6 +14,9 @@ const OWN_FAILURE: u8 = 125;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Developer tasks")]
 enum Task {
+    /// Measure the speed and memory targets, each beside its baseline
+    #[command(disable_help_flag = true)]
+    Bench(bench::Options),
     /// Run a command as root in an emulated machine that has a working /dev/kvm
     ///
     /// The machine sees this one's files at the same paths, and its changes to them are thrown away. It has
@@ -24,8 +29,13 @@ enum Task {
     LabInit,
 }
 
+fn target_dir() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("target")
+}
+
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::Bench(options) => bench::run(&options).map(|never| never),
         Task::Lab(options) => lab::run(&options),
         Task::LabInit => lab::init().map(|never| never),
     };

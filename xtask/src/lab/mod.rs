@@ -15,7 +15,7 @@ mod wire;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 use std::{env, fs};
 
@@ -48,7 +48,7 @@ pub struct Options {
 
 /// Runs the command in a new lab, and returns its exit code.
 pub fn run(options: &Options) -> Result<u8> {
-    let target = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("target");
+    let target = crate::target_dir();
     let state = target.join("lab");
     fs::create_dir_all(&state).with_context(|| format!("cannot create {}", state.display()))?;
 

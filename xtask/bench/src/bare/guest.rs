@@ -1,0 +1,100 @@
+//! A running bare guest, and the raw channel to its agent.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use sandfork_engine::{Kind, Link, Vm};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::Mutex;
+
+use super::{full_snapshot, order};
+
+const PIECE: usize = 256 << 10;
+
+/// Dropping it leaves the machine until the end of the run.
+pub struct Guest {
+    kind: Kind,
+    vm: Vm,
+    link: Mutex<Link>,
+}
+
+impl Guest {
+    /// The caller bounds the wait.
+    pub(super) async fn connect(kind: Kind, vm: Vm) -> Result<Self> {
+        let retry = async {
+            loop {
+                match kind.engine().connect(&vm).await {
+                    Ok(link) => return link,
+                    Err(_) => tokio::time::sleep(Duration::from_millis(1)).await,
+                }
+            }
+        };
+        let link = tokio::select! { link = retry => link, why = vm.ended() => bail!(why) };
+        Ok(Self { kind, vm, link: Mutex::new(link) })
+    }
+
+    async fn order(&self, verb: u8, length: usize) -> Result<()> {
+        let Link { reader, writer, .. } = &mut *self.link.lock().await;
+        let mut request = [verb; order::SIZE];
+        request[1..].copy_from_slice(&(length as u64).to_le_bytes());
+        writer.write_all(&request).await?;
+        let mut buffer = vec![1; length.min(PIECE)];
+        for done in (0..length).step_by(PIECE) {
+            let piece = &mut buffer[..(length - done).min(PIECE)];
+            match verb {
+                order::SINK => writer.write_all(piece).await?,
+                _ => drop(reader.read_exact(piece).await?),
+            }
+        }
+        ensure!(
+            reader.read_u8().await.context("the bare guest is gone")? == verb,
+            "the bare agent is out of step"
+        );
+        Ok(())
+    }
+
+    pub async fn echo(&self) -> Result<()> {
+        self.order(order::ECHO, 0).await
+    }
+
+    /// Runs `/bin/true`.
+    pub async fn exec(&self) -> Result<()> {
+        self.order(order::SPAWN, 0).await
+    }
+
+    pub async fn upload(&self, bytes: usize) -> Result<()> {
+        self.order(order::SINK, bytes).await
+    }
+
+    pub async fn download(&self, bytes: usize) -> Result<()> {
+        self.order(order::SOURCE, bytes).await
+    }
+
+    pub(super) async fn sync(&self) -> Result<()> {
+        self.order(order::SYNC, 0).await
+    }
+
+    /// Leaves the agent waiting for a link, as it should be in a template.
+    pub(super) async fn hang_up(self) -> Result<Vm> {
+        self.order(order::HANG_UP, 0).await?;
+        Ok(self.vm)
+    }
+
+    /// The engine's own snapshot of all memory, synced to `file`. The guest is left paused.
+    pub async fn full_snapshot(&self, file: &Path) -> Result<()> {
+        match self.kind {
+            Kind::Firecracker => full_snapshot::firecracker(&self.vm, file).await,
+            Kind::QemuKvm | Kind::QemuEmulated => full_snapshot::qemu(&self.vm, file).await,
+        }
+    }
+
+    /// Measured as the daemon measures a sandbox's.
+    pub fn private_memory_bytes(&self) -> Result<u64> {
+        Ok(self.vm.process().usage().context("the bare guest is gone")?.private_memory_bytes)
+    }
+
+    pub async fn destroy(self) {
+        self.vm.destroy().await;
+    }
+}
