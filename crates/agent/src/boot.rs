@@ -61,8 +61,9 @@ fn switch_root() -> Result<()> {
     // Users' drives lie between the image and the modules.
     let [image, .., modules, writable] = disks[..] else { bail!("expected three disks, found {disks:?}") };
     mount(image, "/image", "erofs", MountFlags::RDONLY, c"")?;
-    // The disk starts as one hole, so there is nothing to zero; discards would only grow a layer.
-    mount(writable, "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable")?;
+    // The disk starts as one hole, so there is nothing to zero. A snapshot holds unwritten data anyway, so a
+    // replaced file need not be written out at once.
+    mount(writable, "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable,noauto_da_alloc")?;
     for directory in ["/disk/upper", "/disk/work"] {
         fs::create_dir_all(directory)?;
     }

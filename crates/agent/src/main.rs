@@ -1,6 +1,7 @@
 //! PID 1 of every guest. It boots the machine, then answers the host's calls on one thread; only work that
 //! can block on a disk goes to others.
 
+mod affinity;
 mod boot;
 mod calls;
 mod files;
@@ -32,6 +33,7 @@ fn main() {
 fn run() -> Result<!> {
     anyhow::ensure!(std::process::id() == 1, "this program runs only as a guest's init");
     boot::boot()?;
+    affinity::stay_home();
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().build_local(tokio::runtime::LocalOptions::default())?.block_on(async {
         let agent = Agent { processes: process::Processes::new()?, listeners: ports::Listeners::default() };

@@ -1,17 +1,22 @@
 //! Before a capture and after every start.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_settime};
 use sandfork_protocol::{Failure, Renewal, Reply};
 
+use crate::files::open_regular;
 use crate::process::Cgroups;
 
 /// A process that is still in the kernel after this long freezes before it next runs its own code.
 const FREEZE_WAIT: Duration = Duration::from_millis(250);
+/// Setting the clock interrupts every processor and timer, and the host's time is about this old on arrival.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(20);
+const METADATA: &str = "/run/sandfork/metadata.json";
+const MAX_PADDED: usize = 1 << 20;
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
@@ -38,15 +43,28 @@ pub fn renew(cgroups: &Cgroups, renewal: &Renewal) -> Reply<()> {
     if let Some(entropy) = renewal.entropy {
         reseed(entropy).map_err(|error| Failure::os("reseed", error))?;
     }
-    if let Ok(now) = renewal.now.duration_since(UNIX_EPOCH).unwrap_or_default().try_into() {
+    let error = SystemTime::now().duration_since(renewal.now).unwrap_or_else(|behind| behind.duration());
+    if error > CLOCK_TOLERANCE
+        && let Ok(now) = renewal.now.duration_since(UNIX_EPOCH).unwrap_or_default().try_into()
+    {
         clock_settime(ClockId::Realtime, now).map_err(|error| Failure::os("set the clock", error))?;
     }
     if let Some(metadata) = &renewal.metadata {
         // A user who filled or removed /run must not make the sandbox unable to start.
-        let _ = fs::write("/run/sandfork/.metadata", metadata)
-            .and_then(|()| fs::rename("/run/sandfork/.metadata", "/run/sandfork/metadata.json"));
+        let _ = write_metadata(metadata);
     }
     cgroups.set_frozen(false).map_err(|error| Failure::os("thaw", error))
+}
+
+/// One write over the old text, padded to its length, so that a reader never finds half a document.
+fn write_metadata(json: &str) -> io::Result<()> {
+    let (mut file, old) = open_regular(File::options().write(true).create(true).truncate(false), METADATA)?;
+    let mut text = json.as_bytes().to_vec();
+    match usize::try_from(old.len()) {
+        Ok(length @ ..=MAX_PADDED) => text.resize(length.max(text.len()), b' '),
+        _ => file.set_len(0)?,
+    }
+    file.write_all(&text)
 }
 
 fn reseed(entropy: [u8; 32]) -> io::Result<()> {

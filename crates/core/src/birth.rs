@@ -219,7 +219,7 @@ impl Core {
             {
                 return Some(machine);
             }
-            let started = Machine::start(&self.0.host, capture, siblings, Some(metadata)).await;
+            let started = Machine::start(&self.0.host, capture, siblings, metadata).await;
             started.map_err(|error| failure.set(error)).ok()
         };
         let starts: Vec<_> = (0..records.len()).map(&start).collect();

@@ -42,14 +42,15 @@ impl Pool {
 }
 
 impl Core {
-    /// A ready machine that has been given `metadata` and the time, if there is one of this shape.
+    /// A ready machine that has been given `metadata` and the time, if there is one of this shape. Its
+    /// entropy has been its own since it started.
     pub(crate) async fn claim(&self, shape: Shape, metadata: &str) -> Option<Machine> {
         let (pool, metrics) = (&self.0.pool, &self.0.host.metrics);
         if shape != pool.shape || pool.size == 0 {
             return None;
         }
         while let Some(machine) = pool.take() {
-            let renewed = machine.renewed(Some(metadata.into())).await;
+            let renewed = machine.renewed(None, metadata.into()).await;
             metrics.count_claim(if renewed.is_ok() { "warm" } else { "warm_failed" });
             if let Ok(machine) = renewed {
                 return Some(machine);
@@ -99,7 +100,7 @@ impl Core {
     async fn warm_machine(&self) -> Result<Machine> {
         let template = self.0.templates.get(self.0.pool.shape).await?;
         self.0.host.admit(1)?;
-        let machine = Machine::start(&self.0.host, &template, 1, Some("{}".into())).await?;
+        let machine = Machine::start(&self.0.host, &template, 1, "{}".into()).await?;
         rehearse(machine.agent.clone(), "true").await;
         Ok(machine)
     }

@@ -28,8 +28,9 @@ pub use vm::Vm;
 
 /// Kernel parameters for every guest. A panic or reboot ends the VMM. Huge pages would turn one touched byte
 /// into 2 MiB of private memory in every fork. The security modules left out have no policy to enforce.
+/// Interrupts go to the processor that the agent runs on.
 const KERNEL_PARAMETERS: &str = "console=ttyS0 quiet panic=-1 cryptomgr.notests init_on_alloc=0 audit=0 nowatchdog \
-    swiotlb=noforce transparent_hugepage=madvise lsm=landlock,yama rcupdate.rcu_expedited=1 noautogroup";
+    swiotlb=noforce transparent_hugepage=madvise lsm=landlock,yama rcupdate.rcu_expedited=1 noautogroup irqaffinity=0";
 
 /// Every guest has the same one: no two ever share a network.
 const MAC_ADDRESS: &str = "06:00:00:00:00:02";

@@ -74,13 +74,21 @@ pub fn read(host: &Host, path: &str, range: Option<ByteRange>) -> Reply<()> {
 }
 
 pub fn write(host: &mut Host, path: &str, atomic: bool) -> Reply<()> {
-    let written = if atomic {
-        replace(host, path)
-    } else {
-        open_regular(File::options().write(true).create(true).truncate(true), path)
-            .and_then(|(file, _)| fill(host, &file))
-    };
+    let written = if atomic { replace(host, path) } else { overwrite(host, path) };
     written.map_err(|error| Failure::os(path, error))
+}
+
+/// Cuts the old content off last, and only if it was longer: freeing pages costs more than writing them.
+fn overwrite(host: &mut Host, path: &str) -> io::Result<()> {
+    let (mut file, old) = open_regular(File::options().write(true).create(true).truncate(false), path)?;
+    let filled = fill(host, &file);
+    if old.len() > 0
+        && let length = file.stream_position()?
+        && length < old.len()
+    {
+        file.set_len(length)?;
+    }
+    filled
 }
 
 fn fill(host: &mut Host, mut file: &File) -> io::Result<()> {

@@ -4,15 +4,19 @@ mod archive;
 mod content;
 mod tree;
 
+use std::cell::{Cell, OnceCell};
 use std::io;
+use std::mem::DropGuard;
 
 pub use archive::{pack, unpack};
 use bytes::Bytes;
-pub use content::{read, write};
+pub use content::{open_regular, read, write};
 use sandfork_protocol::{Call, CallError, Channel, Reply};
 use serde::Serialize;
 use tokio::runtime::Handle;
 pub use tree::{change, list, read_link, stat};
+
+const BULK: usize = 1 << 20;
 
 /// Runs `work`, whose result is the call's last message.
 pub async fn answer<T: Serialize>(
@@ -20,7 +24,8 @@ pub async fn answer<T: Serialize>(
     work: impl FnOnce(&mut Host) -> Reply<T> + Send + 'static,
 ) -> Result<(), CallError> {
     tokio::task::spawn_blocking(move || {
-        let mut host = Host { call, unread: Bytes::new(), ended: false };
+        let mut host =
+            Host { call, unread: Bytes::new(), ended: false, moved: Cell::new(0), aside: OnceCell::new() };
         let result = work(&mut host);
         let _ = host.reply(&result);
     });
@@ -32,14 +37,24 @@ pub struct Host {
     call: Call,
     unread: Bytes,
     ended: bool,
+    moved: Cell<usize>,
+    aside: OnceCell<DropGuard<(), fn(())>>,
 }
 
 impl Host {
+    fn count(&self, data: &[u8]) {
+        self.moved.update(|moved| moved.saturating_add(data.len()));
+        if self.moved.get() > BULK {
+            self.aside.get_or_init(crate::affinity::step_aside);
+        }
+    }
+
     fn reply<T: Serialize>(&self, reply: &Reply<T>) -> io::Result<()> {
         Handle::current().block_on(self.call.sender.queue_message(reply)).map_err(io::Error::other)
     }
 
     fn send(&self, data: Bytes) -> io::Result<()> {
+        self.count(&data);
         // A short piece is the last, and leaves with the final reply.
         let more_follows = data.len() >= sandfork_protocol::MAX_PAYLOAD;
         Handle::current()
@@ -57,6 +72,7 @@ impl Host {
         }
         let data = Handle::current().block_on(self.call.receiver.data()).map_err(io::Error::other)?;
         self.ended = data.is_none();
+        self.count(data.as_deref().unwrap_or_default());
         Ok(data)
     }
 }

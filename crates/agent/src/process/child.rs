@@ -145,10 +145,11 @@ extern "C" fn child(plan: &Plan) -> ! {
 }
 
 fn become_program(plan: &Plan) -> Result<!, i32> {
-    let no_signals = 0u64;
+    let (no_signals, all_processors) = (0u64, u64::MAX);
     // SAFETY: every pointer is into the plan or this frame, with the layout and length that the call takes.
     unsafe {
         syscall(libc::SYS_setsid, [0; 4])?;
+        syscall(libc::SYS_sched_setaffinity, [0, 8, &raw const all_processors as usize, 0])?;
         for (target, source) in plan.stdio.into_iter().enumerate() {
             syscall(libc::SYS_dup2, [source.cast_unsigned() as usize, target, 0, 0])?;
         }

@@ -6,7 +6,7 @@ use sandfork_api::{Code, Result};
 use sandfork_engine::{Origin, Shape};
 use sandfork_store::{Capture, GuestFiles, Layer, Manifest};
 
-use super::{Afterwards, Agent, Machine, interrupted, launch};
+use super::{Afterwards, Agent, Machine, fresh_entropy, interrupted, launch};
 use crate::errors::Coded;
 use crate::host::Host;
 
@@ -36,7 +36,7 @@ pub async fn boot_and_capture<F: Future<Output = ()>>(
         initrd: host.store.path(&base.guest.initrd),
     };
     let vm = launch(host, &base, bundle, origin).await.or_code(Code::SandboxFailed, "boot the machine")?;
-    let machine = Machine::new(host, vm, base, None).renewed(None).await?;
+    let machine = Machine::new(host, vm, base, None).renewed(Some(fresh_entropy()), "{}".into()).await?;
     prepare(machine.agent.clone()).await;
     let captured = machine.capture(Afterwards::Stop { sync_disks: true }, shared).await;
     machine.destroy(interrupted("captured")).await;

@@ -83,16 +83,13 @@ impl Machine {
     }
 
     /// Returns when the guest has fresh entropy, the right clock and `metadata`, and runs user code.
-    pub async fn start(
-        host: &Arc<Host>,
-        capture: &Capture,
-        siblings: u32,
-        metadata: Option<String>,
-    ) -> Result<Self> {
+    pub async fn start(host: &Arc<Host>, capture: &Capture, siblings: u32, metadata: String) -> Result<Self> {
         let began = Instant::now();
         let (vm, memory) = load(host, &capture.manifest, siblings).await?;
         crash::point("start.spawned");
-        let machine = Self::new(host, vm, capture.manifest.clone(), Some(memory)).renewed(metadata).await?;
+        let machine = Self::new(host, vm, capture.manifest.clone(), Some(memory))
+            .renewed(Some(fresh_entropy()), metadata)
+            .await?;
         crash::point("start.running");
         host.metrics.time_start(began);
         Ok(machine)
@@ -110,12 +107,9 @@ impl Machine {
         self.vm.name()
     }
 
-    /// Gives it fresh entropy, the time and its identity, or else destroys it.
-    pub async fn renewed(self, metadata: Option<String>) -> Result<Self> {
-        let mut entropy = [0; 32];
-        getrandom(&mut entropy, GetRandomFlags::empty())
-            .expect("a short read of the kernel's generator cannot fail");
-        match renew(&self.agent, Some(entropy), metadata).await {
+    /// Gives it the time, its identity and maybe entropy, or else destroys it.
+    pub async fn renewed(self, entropy: Option<[u8; 32]>, metadata: String) -> Result<Self> {
+        match renew(&self.agent, entropy, Some(metadata)).await {
             Ok(()) => Ok(self),
             Err(error) => {
                 self.destroy(error.clone()).await;
@@ -140,6 +134,13 @@ impl Machine {
         self.agent.end(why);
         self.vm.destroy().await;
     }
+}
+
+fn fresh_entropy() -> [u8; 32] {
+    let mut entropy = [0; 32];
+    getrandom(&mut entropy, GetRandomFlags::empty())
+        .expect("a short read of the kernel's generator cannot fail");
+    entropy
 }
 
 async fn renew(agent: &Agent, mut entropy: Option<[u8; 32]>, mut metadata: Option<String>) -> Result<()> {

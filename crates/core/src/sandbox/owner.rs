@@ -204,7 +204,7 @@ impl Owner {
     async fn restart(&mut self, mut record: SandboxRecord, capture: Capture) -> Result<Arc<Agent>> {
         self.core.refuse_if_closing()?;
         let spare_slot = if self.running.is_none() { self.core.reserve(1)?.pop() } else { None };
-        let machine = Machine::start(&self.core.0.host, &capture, 1, Some(metadata(&record))).await?;
+        let machine = Machine::start(&self.core.0.host, &capture, 1, metadata(&record)).await?;
         record.machine = Some(machine.name());
         if let Err(error) = self.write(&record, Some(capture.pin.clone())).await {
             machine.destroy(error.clone()).await;
