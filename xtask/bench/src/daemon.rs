@@ -19,6 +19,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::{bare, tether};
 
+/// What "lightly used" means: a shell, two programs and a small file.
+pub const LIGHT_USE: &str = "sort /etc/passwd >/tmp/users && cat /tmp/users";
 /// The daemon's default `--warm-count`.
 const POOL: u64 = 2;
 /// For what a reply or a refill leaves to do, such as freeing a machine's memory.
@@ -147,9 +149,8 @@ impl Daemon {
         self.exec(id, "sh", &["-ec", script]).await
     }
 
-    /// What "lightly used" means: a shell, two programs and a small file.
     pub async fn use_lightly(&self, id: &str) -> Result<()> {
-        self.shell(id, "ls -l /etc >/root/listing; cat /root/listing").await
+        self.shell(id, LIGHT_USE).await
     }
 
     /// A new sandbox of the default shape that has been used lightly.

@@ -13,6 +13,9 @@ pub struct Inputs {
     /// Holds the run's own directory.
     pub parent: PathBuf,
     pub guest: PathBuf,
+    pub image: PathBuf,
+    /// What peers need, kept between runs.
+    pub cache: PathBuf,
 }
 
 impl Inputs {
@@ -32,8 +35,8 @@ impl Inputs {
         let guest =
             options.guest.clone().or(installed.filter(|dir| dir.join(sandfork_image::RECORD_FILE).exists()));
         let guest = guest.unwrap_or_else(|| parent.join("base/guest"));
-        sandfork_image::prepare_base(&guest, &note)?;
-        Ok(Self { sandfork, bare_agent: fs::read(agent)?, parent, guest })
+        let image = sandfork_image::prepare_base(&guest, &note)?.image;
+        Ok(Self { sandfork, bare_agent: fs::read(agent)?, parent, guest, image, cache: target.join("bench") })
     }
 }
 

@@ -4,6 +4,7 @@
 //! rows/       what is measured, and its limit        daemon.rs   a real `sandfork serve`
 //! bench.rs    what rows share                        bare/       the same engine with no daemon: the floor
 //! finding.rs  samples, and the verdict on them       report.rs   tables and JSON
+//! inputs.rs   what a run starts from                 peers/      runsc and microsandbox
 //! ```
 
 mod bare;
@@ -11,6 +12,7 @@ mod bench;
 mod daemon;
 mod finding;
 mod inputs;
+mod peers;
 mod report;
 mod rows;
 mod tether;
@@ -54,7 +56,7 @@ pub struct Options {
     /// Print the table as Markdown
     #[arg(long)]
     markdown: bool,
-    /// Only build and prepare the inputs, for a run in the lab
+    /// Only build, and fetch microsandbox, for a run in the lab
     #[arg(long)]
     prepare: bool,
     /// Work in a temporary directory below this one, on its file system [default: target/test-data]
@@ -84,6 +86,7 @@ async fn run(options: Options) -> Result<u8> {
     let rows = rows::select(&options.rows)?;
     let inputs = inputs::Inputs::find(&options)?;
     if options.prepare {
+        peers::prepare(&inputs);
         return Ok(0);
     }
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);

@@ -7,6 +7,7 @@ mod create;
 mod exec;
 mod files;
 mod fork;
+mod peer;
 mod resume;
 mod snapshot;
 
@@ -45,6 +46,7 @@ const ROWS: &[Row] = rows! {
     "file-bulk" => files::bulk,
     "snapshot-time" => snapshot::against_full,
     "snapshot-large" => snapshot::large,
+    "snapshot-large-full" => snapshot::large_against_full,
     "snapshot-size" => snapshot::stored_size,
     "resume" => resume::resume,
     "restore" => resume::restore,
@@ -55,6 +57,8 @@ const ROWS: &[Row] = rows! {
     "fork-many" => fork::many,
     "fork-heavy" => fork::heavy,
     "fork-memory" => fork::idle_memory,
+    "peer-runsc" => peer::runsc,
+    "peer-microsandbox" => peer::microsandbox,
 };
 
 pub fn listing() -> String {

@@ -14,6 +14,7 @@ use crate::bench::{Bench, SHAPE};
 use crate::daemon::Daemon;
 use crate::finding::{Finding, MIB, interleave, time};
 
+const LARGE_MIB: u32 = 4096;
 const FULL: &str = "the engine's full snapshot";
 
 /// The first snapshot of a new, lightly used sandbox.
@@ -50,19 +51,26 @@ pub async fn against_full(bench: &Bench) -> Findings {
 }
 
 pub async fn large(bench: &Bench) -> Findings {
-    let (daemon, shape) = (bench.daemon(), Shape { memory_mib: 4096, ..SHAPE });
+    let daemon = bench.daemon();
     // The first sandbox of a shape boots its template.
-    let (template, _) = tokio::try_join!(bench.bare().boot(shape), time_snapshot(daemon, shape.memory_mib))?;
+    time_snapshot(daemon, LARGE_MIB).await?;
     let round = async || {
-        Ok([time_snapshot(daemon, shape.memory_mib).await?, time_snapshot(daemon, SHAPE.memory_mib).await?])
+        Ok([time_snapshot(daemon, LARGE_MIB).await?, time_snapshot(daemon, SHAPE.memory_mib).await?])
     };
     let [ours, small] = interleave(bench.rounds(5), round).await?;
-    let full = time_full(bench, bench.bare().start_from(&template).await?).await?;
-    let title = format!("Snapshot, {} MiB", shape.memory_mib);
-    Ok(vec![
-        Finding::new(&title, ours.clone(), format!("ours of {} MiB", SHAPE.memory_mib), small).at_most(2.0),
-        Finding::new(title, ours, FULL, full.into()).note("taken once".into()),
-    ])
+    let baseline = format!("ours of {} MiB", SHAPE.memory_mib);
+    Ok(vec![Finding::new(format!("Snapshot, {LARGE_MIB} MiB"), ours, baseline, small).at_most(2.0)])
+}
+
+pub async fn large_against_full(bench: &Bench) -> Findings {
+    let shape = Shape { memory_mib: bench.load(LARGE_MIB, 1024), ..SHAPE };
+    let template = bench.bare().boot(shape).await?;
+    let round = async || {
+        let ours = time_snapshot(bench.daemon(), shape.memory_mib).await?;
+        Ok([ours, time_full(bench, bench.bare().start_from(&template).await?).await?])
+    };
+    let [ours, full] = interleave(bench.rounds(1), round).await?;
+    Ok(vec![Finding::new(format!("Snapshot, {} MiB", shape.memory_mib), ours, FULL, full)])
 }
 
 /// What changed is what the guest was told to write. Its own bookkeeping must fit in the limit's margin.
