@@ -43,9 +43,9 @@ pub fn renew(cgroups: &Cgroups, renewal: &Renewal) -> Reply<()> {
     if let Some(entropy) = renewal.entropy {
         reseed(entropy).map_err(|error| Failure::os("reseed", error))?;
     }
-    let error = SystemTime::now().duration_since(renewal.now).unwrap_or_else(|behind| behind.duration());
-    if error > CLOCK_TOLERANCE
-        && let Ok(now) = renewal.now.duration_since(UNIX_EPOCH).unwrap_or_default().try_into()
+    if let Some(now) = renewal.now
+        && SystemTime::now().duration_since(now).unwrap_or_else(|behind| behind.duration()) > CLOCK_TOLERANCE
+        && let Ok(now) = now.duration_since(UNIX_EPOCH).unwrap_or_default().try_into()
     {
         clock_settime(ClockId::Realtime, now).map_err(|error| Failure::os("set the clock", error))?;
     }
@@ -53,7 +53,10 @@ pub fn renew(cgroups: &Cgroups, renewal: &Renewal) -> Reply<()> {
         // A user who filled or removed /run must not make the sandbox unable to start.
         let _ = write_metadata(metadata);
     }
-    cgroups.set_frozen(false).map_err(|error| Failure::os("thaw", error))
+    if renewal.thaw {
+        cgroups.set_frozen(false).map_err(|error| Failure::os("thaw", error))?;
+    }
+    Ok(())
 }
 
 /// One write over the old text, padded to its length, so that a reader never finds half a document.

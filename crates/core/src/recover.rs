@@ -54,6 +54,9 @@ impl Core {
         for snapshot in snapshots.iter().filter(|snapshot| snapshot.transient) {
             self.drop_if_childless(&snapshot.id).await;
         }
+        if let Err(error) = self.0.templates.prune(true).await {
+            tracing::warn!("cannot remove unused guests, engines or templates: {error:#}");
+        }
         Ok(())
     }
 

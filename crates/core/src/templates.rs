@@ -116,8 +116,9 @@ impl Templates {
         Ok(template)
     }
 
-    /// Removes the guests, engines and templates that no capture needs and no new sandbox would use.
-    pub async fn prune(&self) -> anyhow::Result<()> {
+    /// Removes the guests, engines and templates that no capture needs and no new sandbox would use. What other
+    /// releases or engines made goes only `at_start`: later it may be the set-up for an upgrade.
+    pub async fn prune(&self, at_start: bool) -> anyhow::Result<()> {
         let store = &self.host.store;
         let mut ours = Vec::new();
         for entry in fs::read_dir(store.path(SHELF)).into_iter().flatten().flatten() {
@@ -144,7 +145,9 @@ impl Templates {
         let slots = hold(&self.slots);
         needed.extend(slots.keys().cloned());
         store.directory().prune(&needed, |path| match path.split_once('/').unwrap_or_default() {
-            (SHELF, _) => !path.starts_with(&self.generation) || surplus.iter().any(|name| name == path),
+            _ if path.starts_with(&self.generation) => surplus.iter().any(|name| name == path),
+            _ if !at_start => false,
+            (SHELF, _) => true,
             ("engines", _) => store.path(path).is_dir(),
             (_, file) => {
                 ["kernel-", "initrd-", "modules-", "image-"].iter().any(|kind| file.starts_with(kind))

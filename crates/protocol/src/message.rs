@@ -13,7 +13,7 @@ pub enum Request {
     Ping,
     /// `()`, once user processes stand still.
     Freeze { sync_disks: bool },
-    /// `()`. Thaws user processes last.
+    /// `()`.
     Renew(Renewal),
     /// Takes standard input as data. Sends output as data, then [`Exit`].
     Exec { process: ProcessId, spawn: Spawn, output_limit: Option<u64>, kill_on_close: bool },
@@ -92,9 +92,11 @@ impl Failure {
 }
 
 /// All that a guest must not share with the snapshot it came from. What is `None` stays as it is.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Renewal {
-    pub now: SystemTime,
+    /// Done last.
+    pub thaw: bool,
+    pub now: Option<SystemTime>,
     pub entropy: Option<[u8; 32]>,
     /// The content of `/run/sandfork/metadata.json`.
     pub metadata: Option<String>,

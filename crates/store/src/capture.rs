@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result};
 use sandfork_blocks::{Digest, Layered};
@@ -22,6 +22,8 @@ pub(crate) struct Pinned {
     pub manifest_file: Layer,
     /// Its own files, which no row lists if it was never recorded.
     pub written: Vec<String>,
+    /// So that all machines from one capture share one copy.
+    pub loaded: Mutex<Weak<Manifest>>,
 }
 
 impl Drop for Pinned {
@@ -39,13 +41,19 @@ impl Pin {
         let pin = self.clone();
         blocking(move || {
             let file = pin.0.store.open_layer(pin.manifest_file())?;
+            let mut loaded = pin.0.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(manifest) = loaded.upgrade() {
+                return Ok(Capture { manifest, pin: pin.clone() });
+            }
             let mut content = vec![0; usize::try_from(pin.manifest_file().length)?];
             file.read_exact_at(&mut content, 0)?;
             let damaged = |error: anyhow::Error| Damaged {
                 what: pin.manifest_file().path.clone(),
                 how: error.to_string(),
             };
-            Ok(Capture { manifest: Arc::new(Manifest::decode(&content).map_err(damaged)?), pin })
+            let manifest = Arc::new(Manifest::decode(&content).map_err(damaged)?);
+            *loaded = Arc::downgrade(&manifest);
+            Ok(Capture { manifest, pin: pin.clone() })
         })
         .await
     }

@@ -88,7 +88,8 @@ impl Store {
         let mut pins = self.0.collector.pins();
         let slot = pins.entry(manifest_file.path.clone()).or_default();
         Pin(slot.upgrade().unwrap_or_else(|| {
-            let pinned = Arc::new(Pinned { store: self.clone(), manifest_file, written });
+            let pinned =
+                Arc::new(Pinned { store: self.clone(), manifest_file, written, loaded: Mutex::default() });
             *slot = Arc::downgrade(&pinned);
             pinned
         }))

@@ -20,7 +20,7 @@ use crate::validate;
 /// As base64 this fits the limit on a JSON body, so whatever was written that way can be read back.
 const MAX_READ: usize = 96 << 20;
 const MAX_ENTRIES: usize = 1_000_000;
-const MAX_NAME: usize = 1024;
+const MAX_NAME_BYTES: usize = 128 << 20;
 
 /// It ends in an error if the guest did not send it whole.
 pub type Body = Pin<Box<dyn Stream<Item = Result<Bytes>> + Send>>;
@@ -32,9 +32,7 @@ pub struct Download {
     pub body: Body,
 }
 
-fn dir_entry(mut entry: Entry) -> DirEntry {
-    entry.name.truncate(entry.name.floor_char_boundary(MAX_NAME));
-    entry.name.shrink_to_fit();
+fn dir_entry(entry: Entry) -> DirEntry {
     let kind = FileType::from_raw_mode(entry.mode);
     let Entry { name, mode, size, mtime: mtime_unix, uid, gid } = entry;
     DirEntry {
@@ -74,12 +72,13 @@ impl Guest {
     pub async fn list_dir(&self, path: String) -> Result<Vec<DirEntry>> {
         let (mut batch, mut call) =
             self.agent.open::<Vec<Entry>>(&Request::List { path }, CALL_PATIENCE).await?;
-        let mut entries = Vec::new();
+        let (mut entries, mut name_bytes) = (Vec::new(), 0);
         while !batch.is_empty() {
-            if entries.len() + batch.len() > MAX_ENTRIES {
-                return Err(
-                    Code::TooLarge.because(format!("the directory has more than {MAX_ENTRIES} entries"))
-                );
+            name_bytes += batch.iter().map(|entry| entry.name.len()).sum::<usize>();
+            if entries.len() + batch.len() > MAX_ENTRIES || name_bytes > MAX_NAME_BYTES {
+                return Err(Code::TooLarge.because(format!(
+                    "the directory has more than {MAX_ENTRIES} entries, or 128 MiB of names"
+                )));
             }
             entries.extend(batch.into_iter().map(dir_entry));
             batch = self.agent.reply(&mut call.receiver, Some(CALL_PATIENCE)).await?;

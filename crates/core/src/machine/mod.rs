@@ -120,7 +120,8 @@ impl Machine {
 
     /// Tells the running guest of new metadata. It waits only briefly: a guest cannot hold a change up.
     pub async fn inform(&self, metadata: String) {
-        let _ = tokio::time::timeout(Duration::from_secs(2), renew(&self.agent, None, Some(metadata))).await;
+        let request = Request::Renew(Renewal { metadata: Some(metadata), ..Renewal::default() });
+        let _ = self.agent.ask::<()>(&request, Duration::from_secs(2)).await;
     }
 
     /// Waits until the guest is gone, and says why.
@@ -143,11 +144,15 @@ fn fresh_entropy() -> [u8; 32] {
     entropy
 }
 
-async fn renew(agent: &Agent, mut entropy: Option<[u8; 32]>, mut metadata: Option<String>) -> Result<()> {
+/// Thaws the guest once it has the time, and whatever else is given.
+async fn renew(agent: &Agent, entropy: Option<[u8; 32]>, metadata: Option<String>) -> Result<()> {
+    let mut renewal = Renewal { thaw: true, now: None, entropy, metadata };
     for _ in 0..3 {
-        let (began, now) = (Instant::now(), SystemTime::now());
-        let renewal = Renewal { now, entropy: entropy.take(), metadata: metadata.take() };
-        agent.ask::<()>(&Request::Renew(renewal), START_PATIENCE).await?;
+        // A repeat only sets the clock: the guest may have been frozen again since.
+        let (began, now) = (Instant::now(), Some(SystemTime::now()));
+        agent
+            .ask::<()>(&Request::Renew(Renewal { now, ..std::mem::take(&mut renewal) }), START_PATIENCE)
+            .await?;
         if began.elapsed() < CLOCK_TOLERANCE {
             break;
         }

@@ -244,7 +244,11 @@ impl Owner {
         self.core.0.registry.remove(&self.sandbox, snapshot_id);
         self.announce(EventKind::SandboxEnded, snapshot_id);
         if let Some(Running { machine, slot: _slot }) = self.running.take() {
-            machine.destroy(why).await;
+            let destroyed = self.core.0.operations.spawn(machine.destroy(why));
+            // A paused process that is being killed need not hold up the snapshot's id.
+            if snapshot_id.is_none() {
+                let _ = destroyed.await;
+            }
         }
         self.base = None;
         if let (Origin::Fork, Some(source)) = (self.record.origin, &self.record.source_snapshot_id) {
