@@ -100,7 +100,8 @@ fn start_logging(default: &str) -> Result<()> {
 /// Which engine runs, and why.
 pub async fn describe_engine(core: &Core) -> String {
     let engine = core.status().await.engine;
-    format!("engine {} {}: {}", engine.name, engine.version, engine.reason)
+    let cost = if engine.emulated { ". Emulation runs code about 20 times slower than the host" } else { "" };
+    format!("engine {} {}: {}{cost}", engine.name, engine.version, engine.reason)
 }
 
 /// Serves a private core to `work` alone, then ends the core and all its sandboxes.
