@@ -94,6 +94,8 @@ pub fn complete(spec: &mut Spec, launch: &Launch, emulated: bool) -> Result<()> 
             }
             add("-incoming", "defer");
             add("-global", "migration.send-configuration=off");
+            // QEMU 7.2 crashes if the card announces itself before its socket listens, as on a busy host.
+            add("-global", "migration.announce-rounds=0");
         }
     }
     add("-object", &memory);
