@@ -43,7 +43,7 @@ impl Templates {
         let bundle = host.engine.bundle.directory.file_name();
         // An emulated guest is told the rate of this processor's clock as it boots.
         let inputs = (
-            env!("CARGO_PKG_VERSION"),
+            sandfork_engine::MACHINE_REVISION,
             &host.guest,
             &host.engine.identity,
             bundle,

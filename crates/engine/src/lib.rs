@@ -32,6 +32,9 @@ pub use vm::Vm;
 const KERNEL_PARAMETERS: &str = "console=ttyS0 quiet panic=-1 cryptomgr.notests init_on_alloc=0 audit=0 nowatchdog \
     swiotlb=noforce transparent_hugepage=madvise lsm=landlock,yama rcupdate.rcu_expedited=1 noautogroup irqaffinity=0";
 
+/// Raise it when kernel parameters or devices change, so that templates boot anew.
+pub const MACHINE_REVISION: u32 = 1;
+
 /// Every guest has the same one: no two ever share a network.
 const MAC_ADDRESS: &str = "06:00:00:00:00:02";
 

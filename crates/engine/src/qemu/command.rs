@@ -123,7 +123,8 @@ pub fn complete(spec: &mut Spec, launch: &Launch, emulated: bool) -> Result<()> 
         add("-device", &format!("virtserialport,chardev=port{port},nr={port}"));
     }
     add("-netdev", &format!("stream,id=net,server=on,addr.type=unix,addr.path={WORK}/net.sock"));
-    add("-device", &format!("virtio-net-device,netdev=net,mac={MAC_ADDRESS}"));
+    // With no announcements to make, a card that could make them crashes QEMU 7.2 when the guest resets it.
+    add("-device", &format!("virtio-net-device,netdev=net,mac={MAC_ADDRESS},guest_announce=off"));
     add("-device", "virtio-balloon-device,deflate-on-oom=on");
 
     spec.command.extend(
