@@ -45,6 +45,7 @@ pub fn set_up(job: &Job) -> Result<()> {
     mount("ext4", "/dev/vdb", "/lab/ext4", "")?;
     share_guest().context("cannot copy the prepared guest")?;
     set_up_devices().context("cannot set up /dev")?;
+    hold_idle_machine().context("cannot create a machine in the lab's KVM")?;
     set_up_network().context("cannot set up the network")?;
     // Ubuntu's setting, and systemd's limits.
     write("/proc/sys/kernel/yama/ptrace_scope", "1")?;
@@ -93,6 +94,23 @@ fn set_up_devices() -> Result<()> {
         symlink(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
     }
     Ok(())
+}
+
+/// KVM patches its own code whenever a first machine or disabled APIC appears, and when the last one goes.
+/// Before release 8.1, QEMU can miss such a patch on another processor, and the lab's kernel panics. So the
+/// lab keeps one of each for good. It never runs, and its descriptors are never closed.
+fn hold_idle_machine() -> io::Result<()> {
+    const CREATE_VM: libc::Ioctl = 0xae01;
+    const CREATE_IRQCHIP: libc::Ioctl = 0xae60;
+    const CREATE_VCPU: libc::Ioctl = 0xae41;
+    // SAFETY: these requests take a number, and touch no memory of ours.
+    let ask = |fd, request| match unsafe { libc::ioctl(fd, request, 0_usize) } {
+        -1 => Err(io::Error::last_os_error()),
+        answer => Ok(answer),
+    };
+    let machine = ask(File::options().read(true).write(true).open("/dev/kvm")?.as_raw_fd(), CREATE_VM)?;
+    ask(machine, CREATE_IRQCHIP)?;
+    ask(machine, CREATE_VCPU).map(drop)
 }
 
 fn kvm_group() -> io::Result<u32> {
