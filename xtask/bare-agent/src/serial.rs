@@ -48,7 +48,7 @@ impl Read for Port {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             match self.file.read(buffer)? {
-                0 => drop(epoll::wait(&self.changes, &mut [MaybeUninit::uninit()], None)?),
+                0 => _ = epoll::wait(&self.changes, &mut [MaybeUninit::uninit()], None)?,
                 length => return Ok(length),
             }
         }

@@ -11,12 +11,13 @@ use tokio::sync::Mutex;
 use super::{full_snapshot, order};
 
 const PIECE: usize = 256 << 10;
+/// For the engine to say why a link broke.
+const LAST_WORDS: Duration = Duration::from_secs(3);
 
-/// Dropping it leaves the machine until the end of the run.
 pub struct Guest {
     kind: Kind,
-    vm: Vm,
-    link: Mutex<Link>,
+    pub(super) vm: Vm,
+    link: Mutex<Option<Link>>,
 }
 
 impl Guest {
@@ -31,11 +32,18 @@ impl Guest {
             }
         };
         let link = tokio::select! { link = retry => link, why = vm.ended() => bail!(why) };
-        Ok(Self { kind, vm, link: Mutex::new(link) })
+        Ok(Self { kind, vm, link: Mutex::new(Some(link)) })
     }
 
     async fn order(&self, verb: u8, length: usize) -> Result<()> {
-        let Link { reader, writer, .. } = &mut *self.link.lock().await;
+        let Err(error) = self.exchange(verb, length).await else { return Ok(()) };
+        let why = tokio::time::timeout(LAST_WORDS, self.vm.ended()).await;
+        Err(error.context(format!("the bare guest: {}", why.unwrap_or_else(|_| "it still runs".into()))))
+    }
+
+    async fn exchange(&self, verb: u8, length: usize) -> Result<()> {
+        let mut link = self.link.lock().await;
+        let Link { reader, writer, .. } = link.as_mut().context("it has hung up")?;
         let mut request = [verb; order::SIZE];
         request[1..].copy_from_slice(&(length as u64).to_le_bytes());
         writer.write_all(&request).await?;
@@ -47,10 +55,7 @@ impl Guest {
                 _ => drop(reader.read_exact(piece).await?),
             }
         }
-        ensure!(
-            reader.read_u8().await.context("the bare guest is gone")? == verb,
-            "the bare agent is out of step"
-        );
+        ensure!(reader.read_u8().await? == verb, "the bare agent is out of step");
         Ok(())
     }
 
@@ -76,9 +81,10 @@ impl Guest {
     }
 
     /// Leaves the agent waiting for a link, as it should be in a template.
-    pub(super) async fn hang_up(self) -> Result<Vm> {
+    pub(super) async fn hang_up(&self) -> Result<()> {
         self.order(order::HANG_UP, 0).await?;
-        Ok(self.vm)
+        *self.link.lock().await = None;
+        Ok(())
     }
 
     /// The engine's own snapshot of all memory, synced to `file`. The guest is left paused.
@@ -96,5 +102,12 @@ impl Guest {
 
     pub async fn destroy(self) {
         self.vm.destroy().await;
+    }
+}
+
+/// A row that fails must not leave a guest to slow the next.
+impl Drop for Guest {
+    fn drop(&mut self) {
+        self.vm.process().kill();
     }
 }

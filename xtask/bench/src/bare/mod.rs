@@ -137,7 +137,7 @@ impl Host {
         let guest = self.launch(shape, vec![store.path(&blank.path)], origin).await?;
         // Or every start would have to write out what the boot left dirty.
         guest.sync().await?;
-        let vm = guest.hang_up().await?;
+        guest.hang_up().await?;
         tokio::time::sleep(CALM).await;
         let base = Manifest {
             shape,
@@ -150,8 +150,8 @@ impl Host {
             disk: vec![blank],
         };
         let (capture, _) =
-            store.copy(base, engine.pause(&vm).await?, Some(SHELF.into())).await?.seal().await?;
-        vm.destroy().await;
+            store.copy(base, engine.pause(&guest.vm).await?, Some(SHELF.into())).await?.seal().await?;
+        guest.destroy().await;
         let (memory, _) = store.view(capture.manifest.clone(), 0).await?;
         let (disk, _) = store.disk_paths(capture.manifest.clone(), false).await?;
         Ok(Template { capture, memory, disk })
