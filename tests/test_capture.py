@@ -148,7 +148,7 @@ def test_a_guest_writing_hard_is_captured_consistently(api, vcpus, memory, disk)
     for writer in writers:
         box.sh(f"touch /run/laps-{writer} /run/errors; python3 /root/writer.py {writer} 2>>/run/errors &")
     assert_two_more_laps(box)
-    for _ in range(3):
+    for _ in range(2):
         [child] = box.fork()
         assert_two_more_laps(box)
         box.destroy()

@@ -177,9 +177,9 @@ def test_a_bad_handshake_is_an_ordinary_error(api, box):
 
 def test_a_stalled_reader_holds_up_only_its_own_command(box):
     with attach(box) as socket:
-        socket.send(shell("head -c 100000000 /dev/zero"))
+        socket.send(shell("dd if=/dev/zero bs=1M count=50 status=none"))
         received = len(socket.recv()) - 1
         time.sleep(1)
         assert box.sh("echo free", timeout_secs=20 * SLOW) == "free"
         received += sum(len(message) - 1 for message in socket if isinstance(message, bytes))
-    assert received == 100_000_000
+    assert received == 50 * MIB

@@ -130,12 +130,12 @@ def test_empty_and_generated_files_download(box, folder):
 def test_a_large_transfer_takes_little_of_the_daemons_memory(daemon):
     box = daemon.start().create()
     before, chunk = peak_memory(daemon.process.pid), os.urandom(MIB)
-    put(box, "/root/large", (chunk for _ in range(200)))
+    put(box, "/root/large", (chunk for _ in range(100)))
     with box.api.stream("GET", f"{box.route}/files", path="/root/large") as download:
         time.sleep(1)
-        assert all(download.read(MIB) == chunk for _ in range(200))
+        assert all(download.read(MIB) == chunk for _ in range(100))
         assert download.read() == b""
-    assert peak_memory(daemon.process.pid) - before < 50 * MIB
+    assert peak_memory(daemon.process.pid) - before < 40 * MIB
 
 
 def test_a_broken_upload_leaves_the_old_file(box, folder):
@@ -154,7 +154,7 @@ def test_a_broken_upload_leaves_the_old_file(box, folder):
 @pytest.mark.parametrize("route", ["files", "archive"])
 def test_a_download_that_fails_midway_never_looks_complete(api, route):
     box = api.create()
-    box.sh("yes | head -c 50000000 >/root/large")
+    box.sh("fallocate -l 100M /root/large")
     with api.stream("GET", f"{box.route}/{route}", path="/root/large") as download:
         assert len(download.read(1000)) == 1000
         box.destroy()

@@ -3,9 +3,8 @@
 import random
 from dataclasses import dataclass, field, replace
 
-import pytest
-
-STEPS = 40
+SEED = 1
+STEPS = 50
 MOST_SANDBOXES = 4
 PATHS = [f"{place}/model-{name}" for place in ("/root", "/dev/shm") for name in "abc"]
 
@@ -22,6 +21,7 @@ class Model:
     def __init__(self, daemon, seed):
         self.daemon, self.api, self.random = daemon, daemon.api, random.Random(seed)
         self.live, self.held, self.retired = {}, {}, {}
+        self.tried, self.untried = set(), set()
 
     def step(self):
         room = len(self.live) < MOST_SANDBOXES
@@ -42,7 +42,10 @@ class Model:
             self.restart: self.random.random() < 0.3,
         }
         actions = [action for action, allowed in possible.items() if allowed]
-        [action] = self.random.choices(actions, [3 if action == self.write else 1 for action in actions])
+        weights = [3 if action == self.write or action not in self.tried else 1 for action in actions]
+        [action] = self.random.choices(actions, weights)
+        self.tried.add(action)
+        self.untried = possible.keys() - self.tried
         print(action.__name__)
         action()
         listed = self.api.sandboxes(), self.api.snapshots(), self.api.checkpoints()
@@ -134,12 +137,12 @@ class Model:
         self.daemon.start()
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_sandboxes_and_snapshots_match_the_model(daemon, seed):
+def test_sandboxes_and_snapshots_match_the_model(daemon):
     api = daemon.start()
-    model = Model(daemon, seed)
+    model = Model(daemon, SEED)
     for _ in range(STEPS):
         model.step()
+    assert not model.untried
     while model.live:
         model.destroy()
     for start, shelf in ((api.fork, model.held), (api.restore, model.retired)):

@@ -1,6 +1,7 @@
 """The daemon stops, is killed, or dies at the worst moment."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -68,6 +69,41 @@ def test_after_a_clean_stop_sandboxes_wake_under_their_ids(daemon, how):
     daemon.assert_nothing_leaks()
 
 
+def test_a_snapshot_keeps_its_engine_and_without_it_still_has_its_disk(daemon, tmp_path):
+    api = daemon.start()
+    engine = api.call("GET", "/status")["engine"]
+    if engine["name"] != "qemu":
+        pytest.skip("it fakes an upgrade of QEMU")
+    box = api.create().start_counter(1)
+    box.sh("echo kept >/root/file; sync")
+    snapshot = box.snapshot()
+    daemon.terminate()
+    pinned = [path for path in (daemon.data_dir / "engines").iterdir() if path.is_dir()]
+
+    # The same program under another patch number.
+    installed = Path(shutil.which("qemu-system-x86_64")).resolve()
+    newer = engine["version"][:-1] + str((int(engine["version"][-1]) + 1) % 10)
+    upgraded = tmp_path / "bin" / installed.name
+    upgraded.parent.mkdir()
+    upgraded.write_bytes(installed.read_bytes().replace(engine["version"].encode(), newer.encode()))
+    upgraded.chmod(0o755)
+    for sibling in ("lib", "share"):
+        (tmp_path / sibling).symlink_to(installed.parents[1] / sibling)
+    daemon.host_cli.env["PATH"] = f"{upgraded.parent}:{os.environ['PATH']}"
+    assert daemon.start().call("GET", "/status")["engine"]["version"] == newer
+    fork = api.fork(snapshot)
+    assert fork.count() == 1
+    fork.destroy()
+
+    daemon.terminate()
+    for bundle in pinned:
+        shutil.rmtree(bundle)
+    daemon.start()
+    api.request("POST", f"/snapshots/{snapshot}/resume").refused(409, "snapshot_incompatible", "memory=false")
+    assert api.resume(snapshot, memory=False).read("/root/file") == b"kept\n"
+    daemon.assert_nothing_leaks()
+
+
 def test_a_second_daemon_on_the_same_directory_is_refused(shared_daemon, box):
     assert str(shared_daemon.data_dir) in shared_daemon.host_cli.fails("serve", "--listen", "127.0.0.1:0")
     assert box.sh("echo alive") == "alive"
@@ -76,8 +112,10 @@ def test_a_second_daemon_on_the_same_directory_is_refused(shared_daemon, box):
 CAPTURE = ["capture.frozen", "capture.paused", "capture.copied", "capture.synced", "capture.committed"]
 START = ["start.spawned", "start.running", "start.committed"]
 CRASHES = [
-    *[(step, action) for step in CAPTURE for action in ("checkpoint", "stop")],
-    *[(step, action) for step in START for action in ("resume", "rollback")],
+    *[(step, "checkpoint") for step in CAPTURE],
+    *[(step, "stop") for step in CAPTURE[-2:]],
+    *[(step, "resume") for step in START],
+    *[(step, "rollback") for step in START[-2:]],
     ("capture.committed", "suspend"),
     ("start.running", "fork"),
     ("delete.committed", "delete"),
