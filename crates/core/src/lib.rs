@@ -125,6 +125,7 @@ impl Core {
             },
         );
         each.await;
+        self.0.operations.wait().await;
         self.0.host.store.settle().await;
         if private {
             let _ = tokio::fs::remove_dir_all(self.0.host.store.directory().state()).await;
