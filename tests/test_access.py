@@ -67,12 +67,12 @@ def test_without_a_token_web_pages_are_kept_out(api):
         {"Host": here, "Origin": "http://localhost:3000"},
         {"Sec-Fetch-Site": "cross-site"},
         {"Sec-Fetch-Site": "same-site"},
+        {"Sec-Fetch-Site": "none"},
     ):
         api.request("GET", "/sandboxes", headers=headers).refused(403, "forbidden")
     for headers in (
         {"Host": "127.0.0.1"},
         {"Host": here, "Origin": f"http://{here}", "Sec-Fetch-Site": "same-origin"},
-        {"Sec-Fetch-Site": "none"},
     ):
         assert api.request("GET", "/sandboxes", headers=headers).status == 200
 

@@ -88,5 +88,11 @@ pub async fn relay(call: Call, connection: impl Future<Output = Reply<TcpStream>
         tokio::time::sleep(LINGER).await;
         gone
     };
-    tokio::select! { ended = async { tokio::try_join!(inward, outward) } => ended.map(drop), gone = abandoned => Err(gone) }
+    let both = async { tokio::try_join!(inward, outward).map(drop) };
+    let ended = tokio::select! { ended = both => ended, gone = abandoned => Err(gone) };
+    if ended.is_err() {
+        // A reset, so that a stream that was cut never looks complete.
+        let _ = stream.set_zero_linger();
+    }
+    ended
 }

@@ -43,6 +43,8 @@ pub enum Code {
     SandboxFailed,
     /// No program in the guest listens on that port; the sandbox is fine.
     NotListening,
+    /// A previewed server's reply was not HTTP; the sandbox is fine.
+    BadReply,
     /// The guest did not answer in time.
     SandboxUnresponsive,
     SnapshotDamaged,
@@ -70,7 +72,7 @@ impl Code {
             Self::RangeNotSatisfiable => 416,
             Self::InvalidField => 422,
             Self::SnapshotDamaged | Self::Internal => 500,
-            Self::SandboxFailed | Self::NotListening => 502,
+            Self::SandboxFailed | Self::NotListening | Self::BadReply => 502,
             Self::OutOfCapacity => 503,
             Self::TimedOut | Self::SandboxUnresponsive => 504,
             Self::OutOfDisk => 507,

@@ -13,6 +13,8 @@ pub struct Exec {
     pub user: Option<String>,
     pub stdin: Option<String>,
     pub stdin_base64: Option<String>,
+    /// Lets a background process be fed later.
+    pub keep_stdin_open: Option<bool>,
     pub timeout_secs: Option<u64>,
     pub encoding: Option<Encoding>,
 }

@@ -11,6 +11,7 @@ mod sandbox;
 mod snapshot;
 mod socket;
 mod status;
+mod streams;
 
 pub use error::*;
 pub use exec::*;
@@ -20,6 +21,7 @@ pub use sandbox::*;
 pub use snapshot::*;
 pub use socket::*;
 pub use status::*;
+pub use streams::*;
 
 /// Tags or environment variables.
 pub type Map = std::collections::BTreeMap<String, String>;

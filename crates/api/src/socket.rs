@@ -38,12 +38,31 @@ pub enum ClientMessage {
     Signal {
         signal: i32,
     },
+    Resize {
+        cols: u16,
+        rows: u16,
+    },
+    /// Leaves a terminal running.
+    Detach,
 }
 
-/// The server's last message. A socket that ends without one was cut off.
+/// An exit, a detach or an error is the last message. A socket that ends without one was cut off.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ServerMessage {
+    /// Opens a log. Output starts at `offset`, and what precedes `live_offset` is a replay.
+    Attached {
+        id: String,
+        offset: u64,
+        live_offset: u64,
+    },
+    /// The reader fell so far behind that this much output is gone.
+    Skipped {
+        bytes: u64,
+    },
+    Detached {
+        offset: u64,
+    },
     Exit(Exit),
     Error(Error),
 }

@@ -7,8 +7,12 @@ mod files;
 mod process;
 mod sandboxes;
 mod snapshots;
+mod streams;
 mod transport;
+mod tunnel;
 
 pub use error::{Error, Result};
 pub use process::{ProcessEvent, ProcessInput, ProcessOutput};
+pub use streams::Terminal;
 pub use transport::{Client, Download};
+pub use tunnel::Tunnel;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
-use reqwest::{Method, Upgraded, header};
+use reqwest::{Method, RequestBuilder, Upgraded, header};
 use sandfork_api::{Channel, ClientMessage, Exec, ExecOutput, Exit, SUBPROTOCOL, ServerMessage};
 use serde::Serialize;
 use tokio_tungstenite::WebSocketStream;
@@ -13,7 +13,7 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 
 use crate::{Client, Error, Result};
 
-type Socket = WebSocketStream<Upgraded>;
+pub(crate) type Socket = WebSocketStream<Upgraded>;
 
 impl Client {
     /// Runs a command to its end, and collects its output.
@@ -23,16 +23,23 @@ impl Client {
 
     /// Starts a command. Dropping both halves before it exits kills it, with all its children.
     pub async fn attach(&self, key: &str, exec: &Exec) -> Result<(ProcessInput, ProcessOutput)> {
-        let (sink, stream) = self.open_socket(&["sandboxes", key, "exec"]).await?.split();
-        let mut input = ProcessInput(sink);
+        let (mut input, output) =
+            self.open_process(self.request(Method::GET, &["sandboxes", key, "exec"])).await?;
         input.send_json(exec).await?;
-        Ok((input, ProcessOutput(stream)))
+        Ok((input, output))
+    }
+
+    pub(crate) async fn open_process(
+        &self,
+        request: RequestBuilder,
+    ) -> Result<(ProcessInput, ProcessOutput)> {
+        let (sink, stream) = self.open_socket(request).await?.split();
+        Ok((ProcessInput(sink), ProcessOutput(stream)))
     }
 
     /// The handshake is an ordinary request, so it shares their transport, token and errors.
-    async fn open_socket(&self, route: &[&str]) -> Result<Socket> {
-        let handshake = self
-            .request(Method::GET, route)
+    pub(crate) async fn open_socket(&self, request: RequestBuilder) -> Result<Socket> {
+        let handshake = request
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, "websocket")
             .header(header::SEC_WEBSOCKET_VERSION, "13")
@@ -60,6 +67,14 @@ impl ProcessInput {
         self.send_json(&ClientMessage::Signal { signal }).await
     }
 
+    pub async fn resize(&mut self, cols: u16, rows: u16) -> Result<()> {
+        self.send_json(&ClientMessage::Resize { cols, rows }).await
+    }
+
+    pub async fn detach(&mut self) -> Result<()> {
+        self.send_json(&ClientMessage::Detach).await
+    }
+
     async fn send_json(&mut self, message: &impl Serialize) -> Result<()> {
         let text = serde_json::to_string(message).expect("wire types serialize");
         self.0.send(Message::text(text)).await.map_err(Error::broken)
@@ -69,6 +84,16 @@ impl ProcessInput {
 pub enum ProcessEvent {
     Stdout(Bytes),
     Stderr(Bytes),
+    /// The first event of a log or terminal. What precedes `live_offset` is a replay.
+    Attached {
+        id: String,
+        offset: u64,
+        live_offset: u64,
+    },
+    /// This many bytes of a log are gone.
+    Skipped(u64),
+    /// The last event of a terminal that runs on.
+    Detached,
     /// The last event.
     Exit(Exit),
 }
@@ -87,6 +112,11 @@ impl ProcessOutput {
                     }
                 },
                 Some(Message::Text(text)) => match serde_json::from_str(&text) {
+                    Ok(ServerMessage::Attached { id, offset, live_offset }) => {
+                        Ok(ProcessEvent::Attached { id, offset, live_offset })
+                    }
+                    Ok(ServerMessage::Skipped { bytes }) => Ok(ProcessEvent::Skipped(bytes)),
+                    Ok(ServerMessage::Detached { .. }) => Ok(ProcessEvent::Detached),
                     Ok(ServerMessage::Exit(exit)) => Ok(ProcessEvent::Exit(exit)),
                     Ok(ServerMessage::Error(error)) => Err(error.into()),
                     Err(error) => Err(Error::Unexpected(error.to_string())),

@@ -8,6 +8,7 @@ mod config;
 mod crash;
 mod diagnose;
 mod errors;
+mod grants;
 mod guest;
 mod host;
 mod housekeeping;
@@ -23,6 +24,7 @@ mod snapshots;
 mod status;
 mod templates;
 mod transfer;
+mod tunnels;
 mod validate;
 
 use std::sync::Arc;
@@ -31,6 +33,7 @@ use std::time::{Duration, Instant, SystemTime};
 pub use config::Config;
 pub use diagnose::{Finding, Level, diagnose, is_prepared};
 use futures_util::StreamExt;
+pub use grants::Grant;
 pub use guest::*;
 use sandfork_api::{Code, Event, EventKind, Result};
 pub use sandfork_engine::EngineChoice;
@@ -40,6 +43,7 @@ pub use sandfork_store::{Role, Shelf};
 use tokio::sync::{Notify, Semaphore, broadcast};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+pub use tunnels::Tunnel;
 
 /// The guest's PID 1, as a static executable.
 pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
@@ -59,6 +63,8 @@ struct Inner {
     /// One permit for each running sandbox.
     slots: Arc<Semaphore>,
     locks: locks::Locks,
+    tunnels: tunnels::Tunnels,
+    grant_key: grants::GrantKey,
     events: broadcast::Sender<Event>,
     snapshot_added: Notify,
     /// Operations that outlive their request.
@@ -87,6 +93,8 @@ impl Core {
             registry: registry::Registry::default(),
             slots: Arc::new(Semaphore::new(config.max_sandboxes as usize)),
             locks: locks::Locks::default(),
+            tunnels: tunnels::Tunnels::default(),
+            grant_key: grants::GrantKey::open(&host.store.directory().state().join("preview-key"))?,
             events: broadcast::Sender::new(4096),
             snapshot_added: Notify::new(),
             operations: TaskTracker::new(),

@@ -30,11 +30,12 @@ async fn relay_output(mut output: ProcessOutput) -> Result<Exit> {
             ProcessEvent::Stdout(bytes) => write_now(&mut stdout, &bytes).await?,
             ProcessEvent::Stderr(bytes) => write_now(&mut stderr, &bytes).await?,
             ProcessEvent::Exit(exit) => return Ok(exit),
+            ProcessEvent::Attached { .. } | ProcessEvent::Skipped(_) | ProcessEvent::Detached => {}
         }
     }
 }
 
-async fn write_now(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Result<()> {
+pub async fn write_now(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Result<()> {
     stream.write_all(bytes).await.map_err(output::write_failure)?;
     stream.flush().await.map_err(output::write_failure)
 }
@@ -66,7 +67,7 @@ async fn feed(input: &mut ProcessInput) -> Result<()> {
     }
 }
 
-fn status(exit: &Exit) -> u8 {
+pub fn status(exit: &Exit) -> u8 {
     if exit.timed_out {
         output::note("the command timed out");
         return TIMED_OUT;

@@ -61,13 +61,17 @@ fn default_data_dir() -> Result<PathBuf> {
     Ok(shared.context("this user has no home directory: pass --data-dir")?.join("sandfork"))
 }
 
+/// Every sandbox, caller and tunnelled connection holds descriptors.
+pub fn raise_file_limit() -> Result<()> {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
+        .context("cannot raise the limit on open files")
+}
+
 /// Starts the core, showing the steps of any set-up that it has to do first.
 pub async fn open(config: Config) -> Result<Core> {
     start_logging(if config.role == Role::Daemon { "info" } else { "error" })?;
-    // Every sandbox and every caller holds several descriptors.
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })
-        .context("cannot raise the limit on open files")?;
+    raise_file_limit()?;
 
     let style = ProgressStyle::with_template("{spinner} {elapsed}").expect("a valid template");
     let spinner = ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear);
@@ -118,7 +122,7 @@ pub async fn lend<T>(core: Core, work: impl AsyncFnOnce(&Client) -> Result<T>) -
         let client = Client::over_unix_socket(&socket)?;
         tokio::select! {
             outcome = work(&client) => outcome,
-            never = server.serve(core.clone()) => never,
+            never = server.serve(core.clone(), Default::default()) => never,
         }
     }
     .await;

@@ -8,6 +8,7 @@ mod interrupt;
 mod local_file;
 mod options;
 mod output;
+mod terminal;
 
 use std::process::ExitCode;
 
@@ -17,7 +18,7 @@ use tokio::runtime::Builder;
 use commands::Command;
 use interrupt::{Interrupted, status_after};
 
-/// How `run` and `exec` fail, so that it is not mistaken for their command's own status.
+/// How `run`, `exec`, `shell` and `logs` fail, so that it is not mistaken for their command's own status.
 const OWN_FAILURE: u8 = 125;
 
 /// Linux microVMs that start in milliseconds, snapshot and fork.
@@ -38,7 +39,9 @@ struct Cli {
 
 fn main() -> ExitCode {
     sandfork_core::run_jail_helper_if_asked();
-    let passes_status_on = std::env::args_os().nth(1).is_some_and(|name| name == "run" || name == "exec");
+    let passes_status_on = std::env::args_os()
+        .nth(1)
+        .is_some_and(|name| ["run", "exec", "shell", "logs"].iter().any(|&known| name == known));
     let failure = |usual| if passes_status_on { OWN_FAILURE } else { usual };
     ExitCode::from(match Cli::try_parse().map(|cli| execute(cli.command)) {
         Ok(Ok(status)) => status,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Router;
+use axum::body::Body;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Request};
 use axum::response::{IntoResponse, Response};
 use hyper::body::Incoming;
@@ -18,7 +19,8 @@ use tower_service::Service;
 use uuid::Uuid;
 
 use crate::access::Access;
-use crate::reply::Failure;
+use crate::preview::{Previews, is_path_form};
+use crate::reply::Reply;
 use crate::unread_body;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -28,6 +30,7 @@ const IDLE_CONNECTION: Duration = Duration::from_mins(2);
 pub struct Api {
     pub router: Router,
     pub access: Access,
+    pub previews: Arc<Previews>,
 }
 
 impl Api {
@@ -46,15 +49,24 @@ impl Api {
         }
     }
 
+    async fn dispatch(&self, request: Request<Body>, caller: &Result<()>) -> Reply {
+        if let Some(preview) = self.previews.addressee(request.headers()) {
+            return self.previews.answer_own_origin(preview, &self.access, request).await;
+        }
+        self.access.check(caller, request.uri(), request.headers())?;
+        if is_path_form(request.uri().path()) {
+            return self.previews.answer_path_form(request).await;
+        }
+        let Ok(response) = self.router.clone().call(request).await;
+        Ok(response)
+    }
+
     async fn answer(&self, request: Request<Incoming>, caller: &Result<()>) -> Result<Response, Infallible> {
         let started = Instant::now();
         let id = request_id(request.headers());
         let (method, uri) = (request.method().clone(), request.uri().clone());
-        let request = unread_body::drain_on_drop(request);
-        let mut response = match self.access.check(caller, &uri, request.headers()) {
-            Ok(()) => self.router.clone().call(request).await?,
-            Err(refusal) => Failure(refusal).into_response(),
-        };
+        let request = unread_body::drain_on_drop(request).map(Body::new);
+        let mut response = self.dispatch(request, caller).await.into_response();
         // Only the path is logged, because the query may hold the token.
         let (path, status) = (uri.path(), response.status().as_u16());
         match response.extensions().get::<Error>().filter(|error| error.code.http_status() >= 500) {

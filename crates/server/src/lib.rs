@@ -6,6 +6,7 @@
 mod access;
 mod connection;
 mod listener;
+mod preview;
 mod range;
 mod reply;
 mod request;
@@ -14,3 +15,4 @@ mod socket;
 mod unread_body;
 
 pub use listener::Server;
+pub use preview::PreviewDomain;

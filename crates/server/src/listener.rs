@@ -11,6 +11,7 @@ use tokio::net::{TcpListener, TcpSocket, UnixListener};
 
 use crate::access::{Access, tcp_peer_uid};
 use crate::connection::Api;
+use crate::preview::{PreviewDomain, Previews};
 use crate::routes;
 
 const BACKLOG: u32 = 4096;
@@ -50,9 +51,14 @@ impl Server {
     }
 
     /// Serves until dropped. Connections that are open by then carry on.
-    pub async fn serve(self, core: Core) -> ! {
-        let router = routes::router(core, self.access.has_token());
-        let api = Arc::new(Api { router, access: self.access });
+    pub async fn serve(self, core: Core, preview_domain: PreviewDomain) -> ! {
+        let port = match &self.listener {
+            Listener::Tcp(listener) => listener.local_addr().ok().map(|address| address.port()),
+            Listener::Unix(_) => None,
+        };
+        let previews = Arc::new(Previews::new(core.clone(), preview_domain, port));
+        let router = routes::router(core, previews.clone(), self.access.has_token());
+        let api = Arc::new(Api { router, access: self.access, previews });
         loop {
             if let Err(error) = self.listener.accept(Arc::clone(&api)).await {
                 // Usually the limit on open files, which an immediate retry would only spin on.

@@ -28,10 +28,10 @@ pub type NoBody = Json<Nothing>;
 #[serde(deny_unknown_fields)]
 pub struct Nothing {}
 
-/// The id or name in the route's path.
-pub struct Key(pub String);
+/// The id or name in the route's path, or a pair of them.
+pub struct Key<T = String>(pub T);
 
-impl<S: Send + Sync> FromRequestParts<S> for Key {
+impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Key<T> {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {

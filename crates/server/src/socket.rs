@@ -1,4 +1,4 @@
-//! The server's side of the `sandfork.v1` WebSocket framing.
+//! The server's side of WebSockets, and of the `sandfork.v1` framing.
 
 use std::time::Duration;
 
@@ -14,39 +14,40 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::reply::Failure;
-use crate::request::{self, Query};
+use crate::request;
 
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A handshake that offers the subprotocol.
-pub struct Handshake(WebSocketUpgrade);
-
+/// The query of a WebSocket that takes nothing else.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct HandshakeQuery {
+pub struct TokenOnly {
     /// The access rules have read it already.
     #[serde(rename = "token")]
     _token: Option<String>,
 }
 
-impl<S: Send + Sync> FromRequestParts<S> for Handshake {
+/// A WebSocket handshake, with or without the subprotocol.
+pub struct Upgrade(WebSocketUpgrade);
+
+impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Failure> {
-        Query::<HandshakeQuery>::from_request_parts(parts, state).await?;
         let upgrade = WebSocketUpgrade::from_request_parts(parts, state).await.map_err(|rejection| {
             Code::InvalidRequest.because(format!("this route is a WebSocket: {}", rejection.body_text()))
         })?;
-        let upgrade = upgrade.protocols([SUBPROTOCOL]).max_message_size(MAX_MESSAGE_BYTES);
-        if upgrade.selected_protocol().is_none() {
-            return Err(Code::InvalidRequest.because(format!("offer the subprotocol {SUBPROTOCOL}")).into());
-        }
-        Ok(Self(upgrade))
+        Ok(Self(upgrade.protocols([SUBPROTOCOL]).max_message_size(MAX_MESSAGE_BYTES)))
     }
 }
 
-impl Handshake {
+impl Upgrade {
+    /// Without the subprotocol, a route speaks sandkiln's framing.
+    pub fn is_versioned(&self) -> bool {
+        self.0.selected_protocol().is_some()
+    }
+
     pub fn accept<F>(self, converse: impl FnOnce(Sender, Receiver) -> F + Send + 'static) -> Response
     where
         F: Future<Output = ()> + Send + 'static,
@@ -86,7 +87,17 @@ impl Receiver {
         }
     }
 
-    async fn message(&mut self) -> Result<Message> {
+    /// Ignores all that the client says, until it leaves.
+    pub async fn gone(&mut self) -> Error {
+        loop {
+            if let Err(why) = self.message().await {
+                return why;
+            }
+        }
+    }
+
+    /// The next text or binary message. Cancel-safe.
+    pub async fn message(&mut self) -> Result<Message> {
         loop {
             match self.0.next().await {
                 Some(Ok(Message::Ping(_) | Message::Pong(_))) => {}
@@ -101,8 +112,16 @@ impl Receiver {
 pub struct Sender(SplitSink<WebSocket, Message>);
 
 impl Sender {
+    pub async fn send(&mut self, message: Message) -> Result<()> {
+        self.0.send(message).await.map_err(client_gone)
+    }
+
+    pub async fn control(&mut self, message: &ServerMessage) -> Result<()> {
+        self.send(Message::text(text(message))).await
+    }
+
     pub async fn output(&mut self, channel: Channel, bytes: &[u8]) -> Result<()> {
-        self.0.send(Message::binary(channel.frame(bytes))).await.map_err(client_gone)
+        self.send(Message::binary(channel.frame(bytes))).await
     }
 
     /// Waits for `event`, pinging meanwhile. While stdin is backed up nothing reads the socket, and only a
@@ -117,12 +136,17 @@ impl Sender {
         }
     }
 
-    /// Sends the last message, and reads on until the client leaves: closing with its input unread would
+    pub async fn finish(self, last: &ServerMessage, receiver: Receiver) {
+        self.close(vec![text(last)], receiver).await;
+    }
+
+    /// Sends the last texts, and reads on until the client leaves: closing with its input unread would
     /// reset the connection and discard output still on its way.
-    pub async fn finish(mut self, last: &ServerMessage, mut receiver: Receiver) {
-        let last = serde_json::to_string(last).expect("wire types serialize");
+    pub async fn close(mut self, last: Vec<String>, mut receiver: Receiver) {
         let farewell = async {
-            self.0.feed(Message::text(last)).await?;
+            for text in last {
+                self.0.feed(Message::text(text)).await?;
+            }
             self.0
                 .send(Message::Close(Some(CloseFrame { code: close_code::NORMAL, reason: "".into() })))
                 .await
@@ -130,6 +154,10 @@ impl Sender {
         let drain = async { while let Some(Ok(_)) = receiver.0.next().await {} };
         let (_sent, ()) = tokio::join!(farewell, drain);
     }
+}
+
+fn text(message: &ServerMessage) -> String {
+    serde_json::to_string(message).expect("wire types serialize")
 }
 
 fn client_gone(cause: impl std::fmt::Display) -> Error {

@@ -112,6 +112,8 @@ pub fn start(agent: &Rc<Agent>, id: ProcessId, spawn: Spawn, terminal: Option<Wi
             };
             let _ = logged.state.subscribe().wait_for(keeps_up).await;
             logged.state.send_modify(|state| state.log.append(channel, &data));
+            // Readers get their turn before a busy process can overrun the log.
+            tokio::task::yield_now().await;
         };
         let (exit, remains) = process.run(&append).await;
         let exit = match exit {
@@ -149,7 +151,7 @@ pub async fn feed(processes: &Processes, receiver: &mut Receiver, id: ProcessId,
     {
         input.as_ref().ok_or_else(closed)?.write(&data).await.map_err(|_| closed())?;
     }
-    if close {
+    if close && !logged.state.borrow().info.terminal {
         *input = None;
     }
     Ok(())
@@ -196,7 +198,13 @@ pub async fn follow(
 
 /// SIGHUP, as from a closed terminal; a shell that ignores it must not keep one of the terminals for ever.
 async fn hang_up(processes: &Processes, logged: &Logged, id: ProcessId) {
-    let _ = processes.signal(id, Signal::HUP.as_raw());
+    // Only the shell gets it, so that what has left its session lives on.
+    let shell = logged.input.try_lock().ok().and_then(|input| input.as_ref()?.session_leader());
+    match shell {
+        Some(shell) => drop(rustix::process::kill_process(shell, Signal::HUP)),
+        None if logged.state.borrow().info.exit.is_some() => return,
+        None => drop(processes.signal(id, Signal::HUP.as_raw())),
+    }
     let mut changes = logged.state.subscribe();
     if tokio::time::timeout(Duration::from_secs(5), changes.wait_for(|state| state.info.exit.is_some()))
         .await

@@ -89,6 +89,10 @@ impl Input {
         Ok(())
     }
 
+    pub fn session_leader(&self) -> Option<rustix::process::Pid> {
+        rustix::termios::tcgetsid(&*self.0).ok()
+    }
+
     pub fn resize(&self, size: WindowSize) -> io::Result<()> {
         Ok(tcsetwinsize(
             &*self.0,

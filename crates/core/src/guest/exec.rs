@@ -88,6 +88,9 @@ impl Guest {
     pub(super) fn spawn_of(&self, exec: Exec) -> Result<(Spawn, Option<Bytes>)> {
         let (args, own_env) = (exec.args.unwrap_or_default(), exec.env.unwrap_or_default());
         validate::env(&own_env)?;
+        if exec.keep_stdin_open.is_some() {
+            return validate::invalid("keep_stdin_open is only for exec-stream".into());
+        }
         if args.iter().chain([&exec.command]).chain(&exec.cwd).any(|text| text.contains('\0')) {
             return validate::invalid("command, args and cwd must not hold a NUL".into());
         }

@@ -10,10 +10,10 @@ use std::sync::Arc;
 pub(crate) use exec::rehearse;
 pub use exec::{DEFAULT_EXEC_TIMEOUT_SECS, ProcessEvent, ProcessInput, ProcessOutput};
 pub use files::{Body, Download};
-pub use ports::{Connection, Listener};
+pub use ports::Connection;
 use sandfork_api::Result;
 use sandfork_store::SandboxRecord;
-pub use streams::{Keyboard, Log, LogEvent, ProcessInfo};
+pub use streams::{Keyboard, Log, LogEvent};
 
 use crate::Core;
 use crate::host::Host;

@@ -1,22 +1,18 @@
 //! TCP connections to and from the guest's loopback address. They ride the control channel, so they need no
 //! network, and live through a checkpoint.
 
-use std::sync::Arc;
-
 use sandfork_api::{Code, Error, Result};
 use sandfork_protocol::{ByteStream, Call, Request};
 
 use super::Guest;
-use crate::machine::{Agent, CALL_PATIENCE};
+use crate::machine::CALL_PATIENCE;
 use crate::validate;
 
 /// It does not keep its sandbox awake, so an unused one can be kept: hold a [`Guest`] while it is in use.
 pub type Connection = ByteStream;
 
 /// A port on which the guest listens until this is dropped, or the sandbox stops running.
-pub struct Listener {
-    agent: Arc<Agent>,
-    port: u16,
+pub(crate) struct Listener {
     call: Call,
 }
 
@@ -32,10 +28,22 @@ impl Guest {
         }
     }
 
-    pub async fn listen(&self, port: u16) -> Result<Listener> {
+    pub(crate) async fn listen(&self, port: u16) -> Result<Listener> {
         let port = validate::within("guest_port", port, 1..=u16::MAX)?;
         let ((), call) = self.agent.open(&Request::Listen { port }, CALL_PATIENCE).await?;
-        Ok(Listener { agent: self.agent.clone(), port, call })
+        Ok(Listener { call })
+    }
+
+    /// A connection to a port that a [`Listener`] holds. They wait in the guest until they are accepted.
+    pub(crate) async fn accept(&self, port: u16) -> Result<Connection> {
+        let mut call = self.agent.begin(&Request::Accept { port }).await?;
+        call.sender.flush();
+        self.agent.reply(&mut call.receiver, None).await.map(|()| call.into())
+    }
+
+    /// Why every connection is broken, if that is so.
+    pub fn why_ended(&self) -> Option<Error> {
+        self.agent.why_ended().cloned()
     }
 
     /// The same for as long as connections made through this guest live.
@@ -49,15 +57,8 @@ impl Guest {
 }
 
 impl Listener {
-    /// Connections wait in the guest until they are accepted. Each call is a round trip; several may overlap.
-    pub async fn accept(&self) -> Result<Connection> {
-        let mut call = self.agent.begin(&Request::Accept { port: self.port }).await?;
-        call.sender.flush();
-        self.agent.reply(&mut call.receiver, None).await.map(|()| call.into())
-    }
-
-    /// Waits until the guest listens no more, and says why.
-    pub async fn closed(&self) -> Error {
-        self.agent.lost(self.call.sender.gone().await)
+    /// Waits until the guest listens no more.
+    pub async fn closed(&self) {
+        self.call.sender.gone().await;
     }
 }

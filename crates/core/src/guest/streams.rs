@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
-use sandfork_api::{Code, Exec, Exit, Result};
+use sandfork_api::{Code, Exec, Process, Result};
 use sandfork_protocol::{
     self as protocol, Call, CallError, Channel, Part, ProcessId, Receiver, Request, Role, Sender, Spawn,
     TerminalControl, WindowSize,
@@ -18,14 +18,8 @@ use super::exec::{ProcessEvent, exit};
 use crate::machine::CALL_PATIENCE;
 use crate::validate;
 
-pub struct ProcessInfo {
-    pub id: String,
-    pub command: String,
-    pub args: Vec<String>,
-    pub terminal: bool,
-    pub started_at_unix: u64,
-    pub exit: Option<Exit>,
-}
+/// What an empty pipe is sure to take at once.
+const PIPE_BYTES: usize = 64 << 10;
 
 pub enum LogEvent {
     Process(ProcessEvent),
@@ -100,6 +94,11 @@ async fn about<T>(id: &str, call: impl AsyncFnOnce(ProcessId) -> Result<T>) -> R
         .map_err(|error| if error.code == Code::ProcessNotFound { no_process(id) } else { error })
 }
 
+/// A caller that leaves between two calls would strand a process that waits for its input or its driver.
+async fn to_the_end<T: Send + 'static>(calls: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    tokio::spawn(calls).await.map_err(|error| Code::Internal.because(error.to_string()))?
+}
+
 impl Guest {
     async fn start_logged(&self, spawn: Spawn, terminal: Option<WindowSize>) -> Result<String> {
         let id = Uuid::new_v4();
@@ -109,40 +108,67 @@ impl Guest {
 
     /// Starts a background process, with no timeout unless one is given. Its input is what `exec` carries,
     /// and ends there unless `keep_stdin_open` asks for [`Guest::feed`].
-    pub async fn start(&self, exec: Exec, keep_stdin_open: bool) -> Result<String> {
+    pub async fn start(&self, mut exec: Exec) -> Result<String> {
         if exec.command.is_empty() || exec.encoding.is_some() {
             return validate::invalid("a stream needs a command, and takes no encoding".into());
         }
+        let keep_open = exec.keep_stdin_open.take().unwrap_or_default();
         let (spawn, stdin) = self.spawn_of(exec)?;
-        let id = self.start_logged(Spawn { stdin: spawn.stdin || keep_stdin_open, ..spawn }, None).await?;
-        if let Some(stdin) = stdin {
-            let (guest, id) = (self.clone(), id.clone());
-            tokio::spawn(async move { guest.feed(&id, stream::iter([Ok(stdin)]), !keep_stdin_open).await });
-        }
-        Ok(id)
+        let guest = self.clone();
+        let start = async move {
+            let id = guest.start_logged(Spawn { stdin: spawn.stdin || keep_open, ..spawn }, None).await?;
+            if let Some(stdin) = stdin {
+                let (fits, id) = (stdin.len() <= PIPE_BYTES, id.clone());
+                let fed =
+                    tokio::spawn(async move { guest.feed(&id, stream::iter([Ok(stdin)]), !keep_open).await });
+                // A process need not read its input, so only what cannot block is waited for.
+                if fits {
+                    let _ = fed.await;
+                }
+            }
+            Ok(id)
+        };
+        to_the_end(start).await
     }
 
-    /// Starts `exec` on a new terminal. An empty command is the user's login shell.
-    pub async fn start_terminal(&self, exec: Exec, size: WindowSize) -> Result<String> {
-        self.start_logged(self.spawn_of(exec)?.0, Some(size)).await
+    /// Starts `exec` on a new terminal, and drives it as [`Guest::drive`] does. An empty command is the user's
+    /// login shell.
+    pub async fn open_terminal(
+        &self,
+        exec: Exec,
+        size: WindowSize,
+        can_return: bool,
+    ) -> Result<(String, Keyboard, Log)> {
+        let (spawn, guest) = (self.spawn_of(exec)?.0, self.clone());
+        to_the_end(async move {
+            let id = guest.start_logged(spawn, Some(size)).await?;
+            let (keyboard, log) = guest.drive(&id, 0, can_return).await?;
+            Ok((id, keyboard, log))
+        })
+        .await
     }
 
-    /// Background processes and terminals, oldest first.
-    pub async fn processes(&self) -> Result<Vec<ProcessInfo>> {
+    /// Background processes, or else terminals. Oldest first.
+    pub async fn processes(&self, terminals: bool) -> Result<Vec<Process>> {
         let listed: Vec<protocol::ProcessInfo> = self.agent.ask(&Request::Processes, CALL_PATIENCE).await?;
-        let infos = listed.into_iter().map(|info| ProcessInfo {
-            id: Uuid::from_u128(info.id).to_string(),
-            command: info.command,
-            args: info.args,
-            terminal: info.terminal,
-            started_at_unix: info
-                .started
-                .duration_since(SystemTime::UNIX_EPOCH)
-                .unwrap_or_default()
-                .as_secs(),
-            exit: info.exit.map(exit),
+        let processes = listed.into_iter().filter(|info| info.terminal == terminals).map(|info| {
+            let ended = info.exit.map(exit);
+            Process {
+                id: Uuid::from_u128(info.id).to_string(),
+                command: info.command,
+                args: info.args,
+                started_at_unix: info
+                    .started
+                    .duration_since(SystemTime::UNIX_EPOCH)
+                    .unwrap_or_default()
+                    .as_secs(),
+                exit_code: ended.as_ref().map(|exit| exit.exit_code),
+                signal: ended.as_ref().and_then(|exit| exit.signal),
+                oom_killed: ended.as_ref().is_some_and(|exit| exit.oom_killed),
+                timed_out: ended.is_some_and(|exit| exit.timed_out),
+            }
         });
-        Ok(infos.collect())
+        Ok(processes.collect())
     }
 
     /// Reaches all that the process started.

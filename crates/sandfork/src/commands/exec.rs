@@ -1,9 +1,9 @@
 use anyhow::Result;
 use clap::Args;
 
-use crate::attach;
 use crate::interrupt::Interrupts;
 use crate::options::{Connection, Process};
+use crate::{attach, output};
 
 /// Run a command in a sandbox
 ///
@@ -17,6 +17,9 @@ use crate::options::{Connection, Process};
 pub struct Exec {
     /// The sandbox's id or name
     sandbox: String,
+    /// Start it in the background with empty input, and print its id for `logs` and `kill`
+    #[arg(short, long)]
+    detach: bool,
     #[command(flatten)]
     process: Process,
     #[command(flatten)]
@@ -26,6 +29,9 @@ pub struct Exec {
 impl Exec {
     pub async fn execute(self) -> Result<u8> {
         let client = self.connection.client()?;
+        if self.detach {
+            return output::line(client.start(&self.sandbox, &self.process.into_exec()).await?).map(|()| 0);
+        }
         attach::run(&client, &self.sandbox, &self.process.into_exec(), &mut Interrupts::catch()?).await
     }
 }

@@ -5,15 +5,21 @@ mod create;
 mod doctor;
 mod exec;
 mod fork;
+mod kill;
+mod logs;
 mod ls;
+mod preview;
+mod ps;
 mod rm;
 mod rollback;
 mod run;
 mod serve;
 mod setup;
+mod shell;
 mod snapshot;
 mod stop;
 mod suspend;
+mod tunnel;
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
@@ -29,7 +35,13 @@ pub enum Command {
     Create(create::Create),
     Ls(ls::Ls),
     Exec(exec::Exec),
+    Shell(shell::Shell),
+    Ps(ps::Ps),
+    Logs(logs::Logs),
+    Kill(kill::Kill),
     Cp(cp::Cp),
+    Preview(preview::Preview),
+    Tunnel(tunnel::Tunnel),
     Fork(fork::Fork),
     Rollback(rollback::Rollback),
     Suspend(suspend::Suspend),
@@ -49,6 +61,12 @@ impl Command {
         match self {
             Self::Run(command) => return command.execute().await,
             Self::Exec(command) => return command.execute().await,
+            Self::Shell(command) => return command.execute().await,
+            Self::Logs(command) => return command.execute().await,
+            Self::Ps(command) => command.execute().await,
+            Self::Kill(command) => command.execute().await,
+            Self::Preview(command) => command.execute().await,
+            Self::Tunnel(command) => command.execute().await,
             Self::Serve(command) => command.execute().await,
             Self::Setup(command) => command.execute().await,
             Self::Doctor(command) => command.execute().await,

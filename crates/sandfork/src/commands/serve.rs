@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use futures_util::FutureExt;
 use sandfork_core::Config;
-use sandfork_server::Server;
+use sandfork_server::{PreviewDomain, Server};
 
 use crate::host::{self, Host};
 use crate::interrupt::Interrupts;
@@ -26,6 +26,9 @@ pub struct Serve {
     /// Require this bearer token. Without one, only this user, root and the group `sandfork` may call
     #[arg(long, env = "SANDFORK_TOKEN", hide_env_values = true)]
     token: Option<String>,
+    /// Previews are at PORT-ID.DOMAIN. Behind a proxy give its scheme too, as in https://preview.example.com
+    #[arg(long, env = "SANDFORK_PREVIEW_DOMAIN", value_name = "DOMAIN", default_value = "localhost")]
+    preview_domain: PreviewDomain,
     #[command(flatten)]
     limits: Limits,
     #[command(flatten)]
@@ -90,7 +93,7 @@ impl Serve {
         // Nobody need be reading, and the sandboxes are running either way.
         let _ = output::line(format_args!("listening on http://{address}"));
         tokio::select! {
-            never = server.serve(core.clone()) => never,
+            never = server.serve(core.clone(), self.preview_domain) => never,
             _ = interrupts.next() => tracing::info!("stopping: suspending every sandbox"),
         }
         // Stopping short is as safe as a crash: the next daemon adopts whatever still runs.

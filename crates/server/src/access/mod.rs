@@ -17,6 +17,8 @@ use subtle::ConstantTimeEq;
 pub use peer::tcp_peer_uid;
 use users::TrustedUsers;
 
+use crate::preview::is_path_form;
+
 pub enum Access {
     Token(String),
     Local(TrustedUsers),
@@ -51,28 +53,37 @@ impl Access {
     pub fn check(&self, caller: &Result<()>, uri: &Uri, headers: &HeaderMap) -> Result<()> {
         let open_to_all = matches!(uri.path(), "/healthz" | "/metrics");
         match self {
-            Self::Token(token) if open_to_all || presents(token, uri, headers) => Ok(()),
+            Self::Token(_) if open_to_all || self.is_bearer(headers) || self.is_in_query(uri, headers) => {
+                Ok(())
+            }
             Self::Token(_) => {
                 Err(Code::Unauthorized
                     .because("missing or wrong token: send `Authorization: Bearer <token>`"))
             }
             Self::Local(_) => {
                 origin::check(headers)?;
+                if !open_to_all && !is_path_form(uri.path()) {
+                    origin::refuse_address_bar(headers)?;
+                }
                 if open_to_all { Ok(()) } else { caller.clone() }
             }
         }
     }
-}
 
-fn presents(token: &str, uri: &Uri, headers: &HeaderMap) -> bool {
-    let is_token = |given: &[u8]| bool::from(given.ct_eq(token.as_bytes()));
-    let bearer =
-        headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
-    // Browsers cannot put headers on a WebSocket.
-    let in_query = || {
-        headers.contains_key(header::SEC_WEBSOCKET_KEY)
+    pub fn is_token(&self, given: &[u8]) -> bool {
+        matches!(self, Self::Token(token) if bool::from(given.ct_eq(token.as_bytes())))
+    }
+
+    pub fn is_bearer(&self, headers: &HeaderMap) -> bool {
+        let given =
+            headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+        given.is_some_and(|given| self.is_token(given))
+    }
+
+    /// Browsers cannot put headers on a WebSocket or a link.
+    fn is_in_query(&self, uri: &Uri, headers: &HeaderMap) -> bool {
+        (headers.contains_key(header::SEC_WEBSOCKET_KEY) || is_path_form(uri.path()))
             && form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
-                .any(|(key, value)| key == "token" && is_token(value.as_bytes()))
-    };
-    bearer.is_some_and(is_token) || in_query()
+                .any(|(key, value)| key == "token" && self.is_token(value.as_bytes()))
+    }
 }

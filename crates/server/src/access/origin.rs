@@ -26,6 +26,13 @@ pub fn check(headers: &HeaderMap) -> Result<()> {
     Ok(())
 }
 
+/// A request from the address bar keeps that label through redirects, so a preview could aim it at the API.
+pub fn refuse_address_bar(headers: &HeaderMap) -> Result<()> {
+    headers.get("sec-fetch-site").is_none_or(|site| site != "none").ok_or_else(|| {
+        Code::Forbidden.because("the API is not open to a browser's address bar; use curl or `sandfork`")
+    })
+}
+
 /// Any port will do: some clients leave it out, and a forwarded one differs from ours.
 fn is_loopback(host: &HeaderValue) -> bool {
     Authority::try_from(host.as_bytes()).is_ok_and(|authority| {

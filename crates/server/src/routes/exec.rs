@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::response::IntoResponse;
-use sandfork_api::{Channel, ClientMessage, Code, Error, Exec, ExecOutput, Exit, Result, ServerMessage};
+use sandfork_api::{
+    Channel, ClientMessage, Code, Error, Exec, ExecOutput, Exit, Result, SUBPROTOCOL, ServerMessage,
+};
 use sandfork_core::{Core, DEFAULT_EXEC_TIMEOUT_SECS, Guest, ProcessEvent, ProcessInput, ProcessOutput};
 use serde::Serialize;
 
 use crate::reply::{Reply, convert, json, status_of};
-use crate::request::{Json, Key, NoQuery};
-use crate::socket::{Handshake, Input, Receiver, Sender};
+use crate::request::{Json, Key, NoQuery, Query};
+use crate::socket::{Input, Receiver, Sender, TokenOnly, Upgrade};
 
 /// An open socket keeps its sandbox awake, so it may not stay silent for ever.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -37,9 +39,12 @@ pub async fn run(State(core): State<Core>, Key(key): Key, _: NoQuery, Json(exec)
     .await
 }
 
-pub async fn attach(State(core): State<Core>, Key(key): Key, handshake: Handshake) -> Reply {
+pub async fn attach(State(core): State<Core>, Key(key): Key, _: Query<TokenOnly>, upgrade: Upgrade) -> Reply {
+    upgrade
+        .is_versioned()
+        .ok_or_else(|| Code::InvalidRequest.because(format!("offer the subprotocol {SUBPROTOCOL}")))?;
     let guest = core.guest(&key).await?;
-    Ok(handshake.accept(async move |mut sender, mut receiver| {
+    Ok(upgrade.accept(async move |mut sender, mut receiver| {
         let ending = relay(guest, &mut sender, &mut receiver).await;
         sender.finish(&ending.map_or_else(ServerMessage::Error, ServerMessage::Exit), receiver).await;
     }))
@@ -73,6 +78,9 @@ async fn relay_input(receiver: &mut Receiver, mut input: ProcessInput) -> Result
             Input::Stdin(bytes) => input.write(bytes).await,
             Input::Control(ClientMessage::Eof) => input.close().await,
             Input::Control(ClientMessage::Signal { signal }) => input.signal(signal).await,
+            Input::Control(ClientMessage::Resize { .. } | ClientMessage::Detach) => {
+                Err(Code::InvalidRequest.because("resize and detach are for terminals"))
+            }
         };
         // Only the caller's own mistakes count. A process that is past listening has an output that says why.
         if let Err(error @ Error { code: Code::InvalidRequest, .. }) = delivered {

@@ -1,21 +1,31 @@
-//! Every route, in one table.
+//! Every route, in one table. Previews take any path and method, and are told apart before it.
 
 mod daemon;
 mod exec;
 mod files;
+mod processes;
 mod sandboxes;
 mod snapshots;
+mod terminal;
 mod transfer;
+mod tunnel;
+
+use std::sync::Arc;
 
 use axum::Router;
-use axum::http::{Method, Uri};
+use axum::http::{HeaderMap, Method, Uri};
 use axum::routing::{delete, get, post};
 use sandfork_api::Code;
 use sandfork_core::Core;
 
-use crate::reply::Failure;
+use crate::preview::Previews;
+use crate::reply::{Failure, json};
+use crate::request::{Json, Key, NoQuery};
 
-pub fn router(core: Core, auth_enabled: bool) -> Router {
+pub fn router(core: Core, previews: Arc<Previews>, auth_enabled: bool) -> Router {
+    let preview_url = move |Key(key): Key, _: NoQuery, headers: HeaderMap, Json(grant)| {
+        std::future::ready(previews.link(&key, &grant, "/", &headers).map_err(Failure).and_then(json))
+    };
     Router::new()
         .route("/healthz", get(daemon::health))
         .route("/metrics", get(daemon::metrics))
@@ -31,6 +41,15 @@ pub fn router(core: Core, auth_enabled: bool) -> Router {
         .route("/sandboxes/{key}/fork", post(sandboxes::fork))
         .route("/sandboxes/{key}/rollback", post(sandboxes::rollback))
         .route("/sandboxes/{key}/exec", get(exec::attach).post(exec::run))
+        .route("/sandboxes/{key}/exec-stream", get(processes::list).post(processes::start))
+        .route("/sandboxes/{key}/exec-stream/{id}", delete(processes::signal))
+        .route("/sandboxes/{key}/exec-stream/{id}/stdin", post(processes::feed))
+        .route("/sandboxes/{key}/exec-stream/{id}/logs", get(processes::logs))
+        .route("/sandboxes/{key}/pty", get(terminal::open))
+        .route("/sandboxes/{key}/tunnel", post(tunnel::open))
+        .route("/sandboxes/{key}/tunnel/{id}", delete(tunnel::close))
+        .route("/sandboxes/{key}/tunnel/{id}/ws", get(tunnel::attach))
+        .route("/sandboxes/{key}/preview-url", post(preview_url))
         .route("/sandboxes/{key}/read-file", post(files::read))
         .route("/sandboxes/{key}/write-file", post(files::write))
         .route("/sandboxes/{key}/chmod", post(files::chmod))
