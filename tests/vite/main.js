@@ -1,0 +1,2 @@
+document.querySelector("h1").textContent = "first";
+import.meta.hot.accept();
