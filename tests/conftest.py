@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import xdist
 
 from harness.cli import Cli
 from harness.daemon import Daemon
@@ -24,14 +25,20 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.timeout(180 * SLOW))
 
 
-def pytest_runtestloop(session):
+def pytest_xdist_auto_num_workers():
+    """Each worker has a shared daemon of its own. The lab has room for one test at a time."""
+    return 0 if IN_LAB else min(len(os.sched_getaffinity(0)), 4)
+
+
+def pytest_sessionstart(session):
     """Outside any test, so that a first set-up is under no test's time limit."""
-    if session.items and not session.config.option.collectonly:
-        if not BINARY.exists():
-            pytest.exit(f"{BINARY} is missing: run `cargo build --release`")
-        with Cli({}).start("setup", "--data-dir", BASE, stdout=None, stderr=None) as setup:
-            if setup.wait() != 0:
-                pytest.exit("`sandfork setup` failed")
+    if xdist.is_xdist_worker(session) or session.config.option.collectonly:
+        return
+    if not BINARY.exists():
+        pytest.exit(f"{BINARY} is missing: run `cargo build --release`")
+    with Cli({}).start("setup", "--data-dir", BASE, stdout=None, stderr=None) as setup:
+        if setup.wait() != 0:
+            pytest.exit("`sandfork setup` failed")
 
 
 @pytest.fixture(scope="session")

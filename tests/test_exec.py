@@ -183,3 +183,16 @@ def test_a_stalled_reader_holds_up_only_its_own_command(box):
         assert box.sh("echo free", timeout_secs=20 * SLOW) == "free"
         received += sum(len(message) - 1 for message in socket if isinstance(message, bytes))
     assert received == 50 * MIB
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "echo 20M >$g/memory.max",
+        "mkdir $g/init; echo $$ >$g/init/cgroup.procs; echo +memory >$g/cgroup.subtree_control",
+        "echo 1 >$g/cgroup.kill",
+    ],
+)
+def test_what_a_command_does_to_its_cgroup_spares_the_next(box, change):
+    box.run(f"g=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); {change}")
+    assert box.sh("cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/memory.max") == "max"

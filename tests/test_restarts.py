@@ -203,3 +203,13 @@ def test_yama_lets_an_unprivileged_daemon_capture_what_it_adopted(unprivileged_d
         adopt_and_fork(unprivileged_daemon)
     finally:
         PTRACE_SCOPE.write_text(before)
+
+
+def test_a_signal_to_the_whole_service_loses_no_sandbox(daemon):
+    box = daemon.start().create().start_counter(1)
+    for vmm in daemon.vmms():
+        os.kill(vmm, signal.SIGTERM)
+    assert box.count(1) == 2
+    daemon.terminate()
+    daemon.start()
+    assert box.count() == 2

@@ -60,6 +60,11 @@ pub fn enter(jail: &Jail, spec: &Spec) -> Result<!> {
     set_parent_process_death_signal(jail.tethered.then_some(Signal::KILL))?;
     // SAFETY: it only marks descriptors, such as those that the daemon's own parent leaked to it.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    // A service manager signals the whole cgroup. The guest must last until the daemon has suspended it.
+    let stops =
+        [libc::SIGTERM, libc::SIGINT, libc::SIGHUP].iter().fold(0u64, |set, signal| set | 1 << (signal - 1));
+    // SAFETY: it reads a signal set of the stated 8 bytes.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, &stops, 0usize, 8usize) };
     seccomp::apply(spec.opened_for_writing.is_some()).context("apply the seccomp filter")?;
     // The id is not 0 in here, so this drops every capability.
     let error =

@@ -15,6 +15,8 @@ use crate::frame::{Frame, Kind, violation};
 const WINDOW: usize = 512 << 10;
 /// Bulk data waits while this much is unacknowledged, which bounds the queue ahead of a small call.
 const BULK_IN_FLIGHT: usize = 1 << 20;
+/// Small frames wait too at this much, or enough busy calls would add up to the limit below.
+const ALL_IN_FLIGHT: usize = 4 << 20;
 /// A peer that leaves this much unacknowledged is broken.
 const MAX_RETAINED: usize = 64 << 20;
 /// Acknowledgements ride on other frames; past this much, one is sent by itself.
@@ -124,7 +126,8 @@ impl Ledger {
         if let Some(error) = self.gone(frame.call) {
             return Poll::Ready(Err(error));
         }
-        let crowded = frame.payload.len() > 4096 && self.retained_cost > BULK_IN_FLIGHT;
+        let room = if frame.payload.len() > 4096 { BULK_IN_FLIGHT } else { ALL_IN_FLIGHT };
+        let crowded = self.retained_cost > room;
         let state = self.call(frame.call);
         if crowded || state.spent + frame.cost() > WINDOW {
             enlist(&mut state.writers, cx);

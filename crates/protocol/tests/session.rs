@@ -131,6 +131,26 @@ fn a_call_that_nobody_reads_does_not_hold_up_another() {
 }
 
 #[test]
+fn many_calls_with_small_frames_wait_for_a_link() {
+    run(async {
+        let (host, guest) = (Session::new(1), Session::new(1));
+        let send = async |call: Call| {
+            for _ in 0..100 {
+                call.sender.send_data(Channel::Main, Bytes::from_static(&[0; 4000])).await.unwrap();
+            }
+        };
+        let calls: Vec<_> = (0..200).map(|_| tokio::spawn(send(host.open()))).collect();
+        for _ in 0..10 {
+            tokio::task::yield_now().await;
+        }
+        tokio::select! {
+            () = link(&host, &guest, u64::MAX, u64::MAX, |call| drop(tokio::spawn(echo(call)))) => panic!("broke"),
+            () = async { for call in calls { call.await.unwrap() } } => {}
+        }
+    });
+}
+
+#[test]
 fn the_end_of_a_session_fails_its_calls() {
     let host = Session::new(1);
     let mut call = host.open();

@@ -1,6 +1,7 @@
 //! What rows share: the daemons, the bare engine, and how much to measure.
 
 use std::cell::Cell;
+use std::io::PipeWriter;
 use std::path::{Path, PathBuf};
 use std::{env, fs, thread};
 
@@ -10,12 +11,12 @@ use sandfork_engine::{Kind, Plan, Shape};
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
-use crate::Options;
 use crate::bare::{Bare, Guest};
 use crate::daemon::Daemon;
 use crate::finding::{interleave, time};
 use crate::inputs::{Inputs, note, share};
 use crate::report::Setting;
+use crate::{Options, janitor};
 
 /// The daemon's default, which set-up checks.
 pub const SHAPE: Shape = Shape { vcpus: 2, memory_mib: 512, disk_mib: 8 << 10 };
@@ -31,6 +32,8 @@ pub struct Bench {
     /// One `/healthz` and one bare echo, measured before each row.
     call_allowance: Cell<f64>,
     directory: TempDir,
+    /// Dropped last, so that after an orderly end the janitor finds nothing to do.
+    _janitor: PipeWriter,
 }
 
 pub fn in_lab() -> bool {
@@ -52,6 +55,7 @@ impl Bench {
             bare: OnceCell::new(),
             resident: OnceCell::new(),
             call_allowance: Cell::default(),
+            _janitor: janitor::hire(directory.path())?,
             directory,
         })
     }
@@ -71,10 +75,10 @@ impl Bench {
         let plan = Plan::make(self.options.engine, self.options.firecracker.as_deref(), &engines)?;
         let engine = plan.install(&engines, &note).await?;
         let identity = engine.identity.clone();
-        let (daemon, bare) = tokio::try_join!(
-            self.start_daemon(&self.daemon, &data, identity.kind, true),
-            self.bare.get_or_try_init(async || Bare::prepare(&bare, engine, &self.inputs.bare_agent).await),
-        )?;
+        // One boot at a time: side by side in a busy lab, they outlast the daemon's patience.
+        let daemon = self.start_daemon(&self.daemon, &data, identity.kind, true).await?;
+        let bare =
+            self.bare.get_or_try_init(|| Bare::prepare(&bare, engine, &self.inputs.bare_agent)).await?;
         self.resident.get_or_try_init(|| bare.start()).await?;
 
         let sandbox = daemon.describe(&daemon.create().await?).await?.sandbox;

@@ -51,7 +51,7 @@ impl Daemon {
         firecracker: Option<&Path>,
         pooled: bool,
     ) -> Result<Self> {
-        let mut command = tether::command(program, Signal::TERM);
+        let mut command = tether::command(program);
         command
             .args(["serve", "--listen", "127.0.0.1:0", "--engine", kind.name(), "--data-dir"])
             .arg(data_dir);

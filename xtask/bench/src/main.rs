@@ -12,6 +12,7 @@ mod bench;
 mod daemon;
 mod finding;
 mod inputs;
+mod janitor;
 mod peers;
 mod report;
 mod rows;
@@ -76,7 +77,11 @@ pub struct Options {
 // One thread, so that a reply wakes its caller directly, and children can be tied to the thread's life.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    ExitCode::from(run(Options::parse()).await.unwrap_or_else(|error| {
+    let outcome = match janitor::assignment() {
+        Some(directory) => janitor::work(&directory).await.map(|()| 0),
+        None => run(Options::parse()).await,
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         OWN_FAILURE
     }))

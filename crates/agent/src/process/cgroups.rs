@@ -18,6 +18,13 @@ const MEMORY_KEPT_BACK: u64 = 24 << 20;
 const THREADS_KEPT_BACK: u64 = 256;
 /// Making a cgroup costs more than starting a process, so empty ones are used again.
 const MAX_SPARE: usize = 16;
+/// What a cgroup's files say if its last process left nothing that would affect the next.
+const UNTOUCHED: [(&str, &str); 4] = [
+    ("memory.events", "oom_kill 0"),
+    ("cgroup.events", "populated 0"),
+    ("cgroup.stat", "nr_descendants 0"),
+    ("memory.max", "max"),
+];
 
 fn open(directory: impl AsFd, name: &str, flags: OFlags) -> io::Result<OwnedFd> {
     Ok(openat(directory, name, flags | OFlags::CLOEXEC, Mode::empty())?)
@@ -52,8 +59,8 @@ pub struct Cgroups {
 struct Directory {
     name: String,
     handle: OwnedFd,
-    events: OwnedFd,
-    memory_events: OwnedFd,
+    /// Open files, in the order of `UNTOUCHED`.
+    status: Vec<OwnedFd>,
 }
 
 impl Cgroups {
@@ -107,7 +114,7 @@ impl Cgroups {
             Some(spare) => spare,
             None => self.make()?,
         };
-        Ok(Cgroup { cgroups: self.clone(), directory: Some(directory), killed: Cell::new(false) })
+        Ok(Cgroup { cgroups: self.clone(), directory: Some(directory), spent: Cell::new(false) })
     }
 
     fn make(&self) -> io::Result<Directory> {
@@ -115,14 +122,13 @@ impl Cgroups {
         let name = format!("process-{}", self.made.get());
         mkdirat(&self.users, &name, Mode::from(0o755))?;
         let handle = open(&self.users, &name, OFlags::DIRECTORY)?;
-        let events = open(&handle, "cgroup.events", OFlags::RDONLY)?;
-        Ok(Directory { name, events, memory_events: open(&handle, "memory.events", OFlags::RDONLY)?, handle })
+        let status = UNTOUCHED.iter().map(|(file, _)| open(&handle, file, OFlags::RDONLY));
+        Ok(Directory { name, status: status.collect::<io::Result<_>>()?, handle })
     }
 
     fn release(&self, directory: Directory, reusable: bool) {
         let (mut spare, mut lingering) = (self.spare.borrow_mut(), self.lingering.borrow_mut());
-        let clean =
-            || holds(&directory.events, "populated 0") && holds(&directory.memory_events, "oom_kill 0");
+        let clean = || directory.status.iter().zip(UNTOUCHED).all(|(file, (_, line))| holds(file, line));
         if reusable && spare.len() < MAX_SPARE && clean() {
             return spare.push(directory);
         }
@@ -142,7 +148,7 @@ pub(super) struct Cgroup {
     cgroups: Rc<Cgroups>,
     directory: Option<Directory>,
     /// The kernel kills a process that is cloned into a cgroup which was once killed.
-    killed: Cell<bool>,
+    spent: Cell<bool>,
 }
 
 impl Cgroup {
@@ -156,7 +162,7 @@ impl Cgroup {
 
     pub fn signal(&self, signal: Signal) {
         if signal == Signal::KILL {
-            self.killed.set(true);
+            self.never_reuse();
             return drop(write(self.handle(), "cgroup.kill", "1"));
         }
         let members = read(self.handle(), "cgroup.procs").unwrap_or_default();
@@ -165,15 +171,19 @@ impl Cgroup {
         }
     }
 
+    pub fn never_reuse(&self) {
+        self.spent.set(true);
+    }
+
     pub fn saw_oom_kill(&self) -> bool {
-        !holds(&self.directory().memory_events, "oom_kill 0")
+        !holds(&self.directory().status[0], UNTOUCHED[0].1)
     }
 }
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
         if let Some(directory) = self.directory.take() {
-            self.cgroups.release(directory, !self.killed.get());
+            self.cgroups.release(directory, !self.spent.get());
         }
     }
 }

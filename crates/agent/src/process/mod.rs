@@ -81,7 +81,8 @@ impl Processes {
         let launch = Launch::new(spawn, account, ends, terminal.is_some())?;
         let tree = Rc::new(self.cgroups.take().map_err(failed)?);
         let began = Instant::now();
-        let exit = self.reaper.watch(launch.start(&tree).map_err(failed)?);
+        let exit =
+            self.reaper.watch(launch.start(&tree).inspect_err(|_| tree.never_reuse()).map_err(failed)?);
         let mut trees = self.trees.borrow_mut();
         // Sweeping only at these sizes keeps a start cheap.
         if trees.len().is_multiple_of(64) {
@@ -135,6 +136,9 @@ impl Process {
             }
             Err(failure) => Err(failure),
         };
+        if status == Status::Signal(libc::SIGKILL) {
+            tree.never_reuse();
+        }
         let oom_killed = status != Status::Code(0) && tree.saw_oom_kill();
         let exit = exit.map(|status| Exit { status, oom_killed, timed_out, duration });
         (exit, Remains { outputs, launch, _tree: tree })

@@ -49,7 +49,11 @@ impl Machine {
 
     async fn try_capture(&self, afterwards: Afterwards, shared: Option<String>) -> Result<Captured> {
         let sync_disks = afterwards == Afterwards::Stop { sync_disks: true };
-        self.agent.ask::<()>(&Request::Freeze { sync_disks }, FREEZE_PATIENCE).await?;
+        let frozen = self.agent.ask::<()>(&Request::Freeze { sync_disks }, FREEZE_PATIENCE).await;
+        // A hung or hostile guest must not be able to outstay its time, and its disk is still worth keeping.
+        if afterwards == Afterwards::Run || self.agent.why_ended().is_some() {
+            frozen?;
+        }
         crash::point("capture.frozen");
         let paused =
             engine_of(&self.base).pause(&self.vm).await.or_code(Code::SandboxFailed, "pause the machine")?;

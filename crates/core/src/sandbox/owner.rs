@@ -133,7 +133,7 @@ impl Owner {
             if self.record.settings.ephemeral {
                 return self.discard(EndReason::Destroyed, Some("its ttl_secs ran out".into())).await;
             }
-            self.snapshot(Purpose::Stop).await.map(drop)
+            self.snapshot(Purpose::Expiry).await.map(drop)
         } else {
             {
                 // Checked and withdrawn in one step, so that no call begins in between.
@@ -143,7 +143,7 @@ impl Owner {
                 }
                 published.machine = None;
             }
-            self.suspend(false).await
+            self.suspend(true).await
         };
         if let Err(error) = done {
             tracing::warn!(sandbox = self.record.id, "a timed stop or suspension failed: {error}");

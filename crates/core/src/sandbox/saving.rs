@@ -12,6 +12,8 @@ use crate::{crash, new_id, since_epoch};
 pub enum Purpose {
     /// The sandbox ends, and its name goes to the snapshot.
     Stop,
+    /// A stop that nobody waits for, and so has time to sync the guest's disks.
+    Expiry,
     Checkpoint,
     /// Only to fork it: the snapshot goes with its last child, and is no part of the sandbox's own line.
     Fork,
@@ -61,13 +63,16 @@ impl Owner {
     }
 
     pub(super) async fn snapshot(&mut self, purpose: Purpose) -> Result<(SnapshotRecord, Pin)> {
-        let afterwards =
-            if purpose == Purpose::Stop { Afterwards::Stop { sync_disks: false } } else { Afterwards::Run };
+        let afterwards = match purpose {
+            Purpose::Stop | Purpose::Expiry => Afterwards::Stop { sync_disks: purpose == Purpose::Expiry },
+            Purpose::Checkpoint | Purpose::Fork => Afterwards::Run,
+        };
+        let ends = afterwards != Afterwards::Run;
         let rows = |owner: &Self, bytes| {
             let record = owner.record.clone();
             let snapshot = SnapshotRecord {
                 id: new_id(),
-                name: record.name.clone().filter(|_| purpose == Purpose::Stop),
+                name: record.name.clone().filter(|_| ends),
                 source_sandbox_id: record.id.clone(),
                 parent_snapshot_id: record.parent_snapshot_id.clone(),
                 created_at: since_epoch().as_secs(),
@@ -78,7 +83,7 @@ impl Owner {
             };
             let id = Some(snapshot.id.clone());
             let record = match purpose {
-                Purpose::Stop => ended(&record, EndReason::Snapshotted, None, id),
+                Purpose::Stop | Purpose::Expiry => ended(&record, EndReason::Snapshotted, None, id),
                 Purpose::Checkpoint => SandboxRecord { parent_snapshot_id: id, unclaimed_bytes: 0, ..record },
                 Purpose::Fork => SandboxRecord { unclaimed_bytes: snapshot.size_bytes, ..record },
             };
@@ -88,7 +93,7 @@ impl Owner {
         let snapshot = snapshot.expect("`rows` made one");
         self.announce(EventKind::SnapshotCreated, Some(&snapshot.id));
         self.core.0.snapshot_added.notify_one();
-        if purpose == Purpose::Stop {
+        if ends {
             self.finish(interrupted("stopped"), Some(&snapshot.id)).await;
         } else {
             if worn {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use axum::http::{HeaderMap, HeaderValue, header};
-use url::{Position, Url};
+use url::{Host, Position, Url};
 
 /// Removes the parameters that `unwanted` picks by decoded name and value, and returns them too, as they were
 /// written. The rest stays byte for byte.
@@ -23,6 +23,10 @@ pub fn with_parameter(target: &str, parameter: &str) -> String {
     format!("{target}{}{parameter}", if target.contains('?') { '&' } else { '?' })
 }
 
+fn is_this_machine(address: std::net::IpAddr) -> bool {
+    address.is_loopback() || address.is_unspecified()
+}
+
 /// Where a guest's reply came from.
 pub struct Source<'a> {
     pub port: u16,
@@ -33,15 +37,22 @@ pub struct Source<'a> {
 
 impl Source<'_> {
     /// Passes a redirect within the guest's server through `outside`, which gets its resolved target. One to
-    /// the client's own `Host` counts as within, so that a guest cannot steer a client's token at the API.
+    /// the client's own `Host`, by any name for loopback, counts as within, so that a guest cannot steer a
+    /// client at the API.
     pub fn relocate(&self, headers: &mut HeaderMap, outside: impl Fn(&str) -> String) {
         let Some(location) = headers.remove(header::LOCATION) else { return };
         let base = Url::parse(&format!("http://localhost:{}{}", self.port, self.target));
         let Ok(url) = base.and_then(|base| base.join(&String::from_utf8_lossy(location.as_bytes()))) else {
             return;
         };
-        let loopback = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "0.0.0.0" | "[::1]"));
-        let within = (loopback && url.port_or_known_default() == Some(self.port))
+        let loopback = match url.host() {
+            Some(Host::Domain(name)) => name.trim_suffix('.') == "localhost",
+            Some(Host::Ipv4(address)) => is_this_machine(address.into()),
+            Some(Host::Ipv6(address)) => is_this_machine(address.to_canonical()),
+            None => false,
+        };
+        let ports = [Some(self.port), self.host.rsplit_once(':').and_then(|(_, port)| port.parse().ok())];
+        let within = (loopback && ports.contains(&url.port_or_known_default()))
             || url[Position::BeforeHost..Position::AfterPort].eq_ignore_ascii_case(self.host);
         let location = if within {
             outside(&url[Position::BeforePath..Position::AfterQuery]) + &url[Position::AfterQuery..]
@@ -58,6 +69,17 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn no_name_for_loopback_leads_to_the_api() {
+        for host in ["127.0.0.1", "127.9", "localhost.", "0.0.0.0", "[::1]", "[::ffff:127.0.0.1]"] {
+            let location = format!("http://{host}:7/sandboxes").parse().unwrap();
+            let mut headers = HeaderMap::from_iter([(header::LOCATION, location)]);
+            Source { port: 80, target: "/", host: "localhost:7" }
+                .relocate(&mut headers, |target| format!("/p{target}"));
+            assert_eq!(headers[header::LOCATION], "/p/sandboxes", "{host}");
+        }
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]

@@ -11,6 +11,8 @@ use tokio::sync::Mutex;
 use super::{full_snapshot, order};
 
 const PIECE: usize = 256 << 10;
+/// Between attempts to reach a guest that is still booting.
+const MAX_PAUSE: Duration = Duration::from_millis(50);
 /// For the engine to say why a link broke.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
@@ -24,11 +26,13 @@ impl Guest {
     /// The caller bounds the wait.
     pub(super) async fn connect(kind: Kind, vm: Vm) -> Result<Self> {
         let retry = async {
+            let mut pause = Duration::from_millis(1);
             loop {
-                match kind.engine().connect(&vm).await {
-                    Ok(link) => return link,
-                    Err(_) => tokio::time::sleep(Duration::from_millis(1)).await,
+                if let Ok(link) = kind.engine().connect(&vm).await {
+                    return link;
                 }
+                tokio::time::sleep(pause).await;
+                pause = MAX_PAUSE.min(pause * 2);
             }
         };
         let link = tokio::select! { link = retry => link, why = vm.ended() => bail!(why) };

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::Signal;
 
 use super::{Dialogue, finish, root};
 use crate::bench::{SHAPE, in_lab};
@@ -48,7 +47,7 @@ impl Microsandbox {
         ensure!(environment.join(INSTALLED).exists(), Skipped(format!("microsandbox is missing; {how}")));
 
         note("loading the image into microsandbox");
-        let mut command = tether::command(environment.join("bin/python"), Signal::KILL);
+        let mut command = tether::command(environment.join("bin/python"));
         command.args(["-I", "-c", DRIVER]).arg(root::archive(inputs)?).env("MSB_HOME", home);
         command.args([SHAPE.vcpus, SHAPE.memory_mib].map(|number| number.to_string()));
         let mut peer = Self(Dialogue::open(&mut command)?);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use rustix::process::{Signal, geteuid};
+use rustix::process::geteuid;
 use serde_json::json;
 
 use super::{Dialogue, finish, root};
@@ -62,7 +62,7 @@ impl Runsc {
     pub async fn start(&self) -> Result<Container> {
         self.started.update(|count| count + 1);
         let name = format!("bench-{}-{}", std::process::id(), self.started.get());
-        let mut command = tether::command("runsc", Signal::KILL);
+        let mut command = tether::command("runsc");
         command.args(self.flags()).args(["run", "--bundle"]).arg(&self.directory).arg(&name);
         let mut container = Container { name, shell: Dialogue::open(&mut command)? };
         container.run("/bin/true").await?;

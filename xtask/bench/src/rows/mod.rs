@@ -8,6 +8,7 @@ mod exec;
 mod files;
 mod fork;
 mod peer;
+mod ports;
 mod resume;
 mod snapshot;
 
@@ -44,6 +45,8 @@ const ROWS: &[Row] = rows! {
     "file-small" => files::small,
     "file-busy" => files::during_upload,
     "file-bulk" => files::bulk,
+    "preview" => ports::preview,
+    "tunnel" => ports::tunnel,
     "snapshot-time" => snapshot::against_full,
     "snapshot-large" => snapshot::large,
     "snapshot-large-full" => snapshot::large_against_full,
