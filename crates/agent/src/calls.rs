@@ -1,10 +1,34 @@
 //! Hands each call to the code that answers it.
 
+use std::cell::Cell;
+use std::mem::DropGuard;
 use std::rc::Rc;
 
 use sandfork_protocol::{Call, CallError, FailureKind, Reply, Request};
 
 use crate::{Agent, files, ports, process, renew};
+
+/// Gives the memory of a crowd of calls back to the guest when the crowd has gone.
+#[derive(Default)]
+pub struct Count {
+    now: Cell<usize>,
+    peak: Cell<usize>,
+}
+
+impl Count {
+    pub fn begin(&self) -> impl Sized {
+        self.now.update(|now| now + 1);
+        self.peak.update(|peak| peak.max(self.now.get()));
+        DropGuard::new(self, |count| {
+            count.now.update(|now| now - 1);
+            if count.peak.get() >= 2 * count.now.get() + 32 {
+                count.peak.set(count.now.get());
+                // SAFETY: it takes only a number.
+                unsafe { libc::malloc_trim(0) };
+            }
+        })
+    }
+}
 
 /// An error means that the host has left, so there is nobody to tell.
 pub async fn answer(agent: Rc<Agent>, mut call: Call) -> Result<(), CallError> {

@@ -80,7 +80,13 @@ impl Links {
             self.session.replace(Session::new(hello.session)).end();
         }
         let session = self.session.borrow().clone();
-        let accept = |call| drop(spawn_local(calls::answer(self.agent.clone(), call)));
+        let accept = |call| {
+            let agent = self.agent.clone();
+            spawn_local(async move {
+                let _running = agent.calls.begin();
+                calls::answer(agent.clone(), call).await
+            });
+        };
         session.serve_guest(hello, reader, writer, accept).await
     }
 }

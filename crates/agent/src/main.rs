@@ -22,6 +22,7 @@ use tokio::io::unix::AsyncFd;
 struct Agent {
     processes: process::Processes,
     listeners: ports::Listeners,
+    calls: calls::Count,
 }
 
 fn main() {
@@ -36,7 +37,11 @@ fn run() -> Result<!> {
     affinity::stay_home();
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().build_local(tokio::runtime::LocalOptions::default())?.block_on(async {
-        let agent = Agent { processes: process::Processes::new()?, listeners: ports::Listeners::default() };
+        let agent = Agent {
+            processes: process::Processes::new()?,
+            listeners: Default::default(),
+            calls: Default::default(),
+        };
         link::serve(Rc::new(agent)).await
     })
 }

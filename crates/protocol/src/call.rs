@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::frame::{Frame, Kind, MAX_PAYLOAD};
+use crate::ledger::WINDOW;
 use crate::session::Session;
 
 /// Above the kernel's limit on a command line with its environment.
@@ -76,16 +77,17 @@ impl Sender {
         cx: &Context<'_>,
         kind: Kind,
         payload: Bytes,
+        window: usize,
     ) -> Poll<Result<(), CallError>> {
-        self.0.session.ledger().poll_send(cx, &Frame { kind, call: self.0.id, payload })
+        self.0.session.ledger().poll_send(cx, &Frame { kind, call: self.0.id, payload }, window)
     }
 
     async fn queue(&self, leading: Kind, last: Kind, mut payload: Bytes) -> Result<(), CallError> {
         while payload.len() > MAX_PAYLOAD {
             let piece = payload.split_to(MAX_PAYLOAD);
-            poll_fn(|cx| self.poll_queue(cx, leading, piece.clone())).await?;
+            poll_fn(|cx| self.poll_queue(cx, leading, piece.clone(), WINDOW)).await?;
         }
-        poll_fn(|cx| self.poll_queue(cx, last, payload.clone())).await
+        poll_fn(|cx| self.poll_queue(cx, last, payload.clone(), WINDOW)).await
     }
 
     pub async fn queue_message(&self, message: &impl Serialize) -> Result<(), CallError> {

@@ -9,10 +9,13 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 
 use crate::call::CallError;
-use crate::frame::{Frame, Kind, violation};
+use crate::frame::{Frame, Kind, MAX_PAYLOAD, violation};
 
 /// What one call may have sent that its reader has not consumed.
-const WINDOW: usize = 512 << 10;
+pub const WINDOW: usize = 512 << 10;
+/// What a TCP connection keeps to, since there can be a thousand that nobody reads in a small guest.
+pub const NARROW_WINDOW: usize = CREDIT_AFTER + MAX_PAYLOAD + 1024;
+const CREDIT_AFTER: usize = 64 << 10;
 /// Bulk data waits while this much is unacknowledged, which bounds the queue ahead of a small call.
 const BULK_IN_FLIGHT: usize = 1 << 20;
 /// Small frames wait too at this much, or enough busy calls would add up to the limit below.
@@ -122,14 +125,19 @@ impl Ledger {
     }
 
     /// Queues `frame` if its call has room. Nothing is written before the next flush.
-    pub fn poll_send(&mut self, cx: &Context<'_>, frame: &Frame) -> Poll<Result<(), CallError>> {
+    pub fn poll_send(
+        &mut self,
+        cx: &Context<'_>,
+        frame: &Frame,
+        window: usize,
+    ) -> Poll<Result<(), CallError>> {
         if let Some(error) = self.gone(frame.call) {
             return Poll::Ready(Err(error));
         }
         let room = if frame.payload.len() > 4096 { BULK_IN_FLIGHT } else { ALL_IN_FLIGHT };
         let crowded = self.retained_cost > room;
         let state = self.call(frame.call);
-        if crowded || state.spent + frame.cost() > WINDOW {
+        if crowded || state.spent + frame.cost() > window {
             enlist(&mut state.writers, cx);
             if crowded {
                 enlist(&mut self.waiting_for_room, cx);
@@ -149,7 +157,7 @@ impl Ledger {
             return self.gone(call).map_or(Poll::Pending, |error| Poll::Ready(Err(error)));
         };
         state.consumed += frame.cost();
-        if state.consumed >= WINDOW / 4 && !state.peer_closed {
+        if state.consumed >= CREDIT_AFTER && !state.peer_closed {
             let credit = std::mem::take(&mut state.consumed);
             state.held -= credit;
             let payload = Bytes::copy_from_slice(&(credit as u64).to_le_bytes());

@@ -9,6 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::call::{Call, CallError, Part};
 use crate::frame::{Kind, MAX_PAYLOAD};
+use crate::ledger::NARROW_WINDOW;
 
 /// A close with no end before it reads as a reset, so a cut stream never looks complete.
 pub struct ByteStream {
@@ -50,7 +51,8 @@ impl AsyncRead for ByteStream {
 impl AsyncWrite for ByteStream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         let data = &data[..data.len().min(MAX_PAYLOAD)];
-        ready!(self.call.sender.poll_queue(cx, Kind::Data, Bytes::copy_from_slice(data))).map_err(reset)?;
+        ready!(self.call.sender.poll_queue(cx, Kind::Data, Bytes::copy_from_slice(data), NARROW_WINDOW))
+            .map_err(reset)?;
         self.call.sender.flush();
         Poll::Ready(Ok(data.len()))
     }
@@ -62,7 +64,7 @@ impl AsyncWrite for ByteStream {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.write_ended {
             // A peer that has left needs no notice.
-            let _ = ready!(self.call.sender.poll_queue(cx, Kind::End, Bytes::new()));
+            let _ = ready!(self.call.sender.poll_queue(cx, Kind::End, Bytes::new(), NARROW_WINDOW));
             self.write_ended = true;
             self.call.sender.flush();
         }

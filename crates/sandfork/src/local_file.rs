@@ -30,7 +30,8 @@ pub async fn read(path: &Path) -> Result<BoxStream<'static, io::Result<Bytes>>> 
     Ok(ReaderStream::with_capacity(file, CHUNK_BYTES).boxed())
 }
 
-/// A regular file is replaced only once all of `content` has arrived. `mode` is subject to the umask.
+/// A regular file is replaced only once all of `content` has arrived, and keeps its mode. A new one gets
+/// `mode`, subject to the umask.
 pub async fn write(path: &Path, mode: u32, content: Download) -> Result<()> {
     if is_standard_stream(path) {
         return pour(content, tokio::io::stdout()).await;
@@ -44,6 +45,9 @@ pub async fn write(path: &Path, mode: u32, content: Download) -> Result<()> {
             .prefix(".sandfork-")
             .permissions(Permissions::from_mode(mode))
             .tempfile_in(target.parent().context("it has no parent directory")?)?;
+        if let Ok(existing) = target.metadata() {
+            draft.as_file().set_permissions(Permissions::from_mode(existing.permissions().mode() & 0o777))?;
+        }
         pour(content, File::from_std(draft.as_file().try_clone()?)).await?;
         draft.persist(target).map_err(|failure| failure.error)?;
         Ok(())

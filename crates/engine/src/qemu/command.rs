@@ -58,7 +58,13 @@ pub fn complete(spec: &mut Spec, launch: &Launch, emulated: bool) -> Result<()> 
     let mut arguments = Vec::new();
     let mut add = |flag: &str, value: &str| arguments.extend([flag, value].map(str::to_owned));
 
-    let (accelerator, cpu) = if emulated { ("tcg,tb-size=128", EMULATED_CPU) } else { ("kvm", "host") };
+    let (accelerator, cpu) = match (emulated, &launch.origin) {
+        // A booting kernel patches its own code thousands of times. With a thread for each processor, QEMU
+        // can run a stale copy of it, and on a busy host the guest now and then panics.
+        (true, Origin::Boot { .. }) => ("tcg,tb-size=128,thread=single", EMULATED_CPU),
+        (true, Origin::Snapshot { .. }) => ("tcg,tb-size=128", EMULATED_CPU),
+        (false, _) => ("kvm", "host"),
+    };
     add(
         "-machine",
         "microvm,memory-backend=ram,acpi=on,suppress-vmdesc=on,dump-guest-core=off,mem-merge=off",

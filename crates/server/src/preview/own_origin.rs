@@ -56,7 +56,7 @@ impl Previews {
                 }
                 let mut response = self.forward(&id, port, &target, &origin, request).await?;
                 let headers = response.headers_mut();
-                Source { port, target: &target, host: &host }
+                Source { port, target: &target, host: &host, listening_port: self.listening_port }
                     .relocate(headers, |target| format!("{origin}{target}"));
                 cookies::confine(headers, "", &target);
                 shield(headers);

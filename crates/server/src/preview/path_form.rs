@@ -58,10 +58,13 @@ impl Previews {
             cookies::take_grants(headers);
             let mut response = self.forward(key, port, &target, &format!("http://{host}"), request).await?;
             let headers = response.headers_mut();
-            Source { port, target: &target, host: &host }.relocate(headers, |target| {
-                let target = format!("{prefix}{target}");
-                tokens.first().map(|token| target::with_parameter(&target, token)).unwrap_or(target)
-            });
+            Source { port, target: &target, host: &host, listening_port: self.listening_port }.relocate(
+                headers,
+                |target| {
+                    let target = format!("{prefix}{target}");
+                    tokens.first().map(|token| target::with_parameter(&target, token)).unwrap_or(target)
+                },
+            );
             cookies::confine(headers, &prefix, &target);
             for name in ORIGIN_WIDE {
                 headers.remove(name);

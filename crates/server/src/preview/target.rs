@@ -33,6 +33,8 @@ pub struct Source<'a> {
     pub target: &'a str,
     /// The `Host` that the client asked for.
     pub host: &'a str,
+    /// Some clients leave it out of `Host`.
+    pub listening_port: Option<u16>,
 }
 
 impl Source<'_> {
@@ -51,7 +53,11 @@ impl Source<'_> {
             Some(Host::Ipv6(address)) => is_this_machine(address.to_canonical()),
             None => false,
         };
-        let ports = [Some(self.port), self.host.rsplit_once(':').and_then(|(_, port)| port.parse().ok())];
+        let ports = [
+            Some(self.port),
+            self.listening_port,
+            self.host.rsplit_once(':').and_then(|(_, port)| port.parse().ok()),
+        ];
         let within = (loopback && ports.contains(&url.port_or_known_default()))
             || url[Position::BeforeHost..Position::AfterPort].eq_ignore_ascii_case(self.host);
         let location = if within {
@@ -75,7 +81,7 @@ mod tests {
         for host in ["127.0.0.1", "127.9", "localhost.", "0.0.0.0", "[::1]", "[::ffff:127.0.0.1]"] {
             let location = format!("http://{host}:7/sandboxes").parse().unwrap();
             let mut headers = HeaderMap::from_iter([(header::LOCATION, location)]);
-            Source { port: 80, target: "/", host: "localhost:7" }
+            Source { port: 80, target: "/", host: "localhost", listening_port: Some(7) }
                 .relocate(&mut headers, |target| format!("/p{target}"));
             assert_eq!(headers[header::LOCATION], "/p/sandboxes", "{host}");
         }
@@ -93,7 +99,7 @@ mod tests {
         #[test]
         fn no_redirect_climbs_out_of_the_prefix(location in "(http://api:7/)?(/|\\\\|\\.\\.|%2e|a|\\?|#){0,8}") {
             let mut headers = HeaderMap::from_iter([(header::LOCATION, location.parse().unwrap())]);
-            Source { port: 80, target: "/a/b", host: "api:7" }.relocate(&mut headers, |target| format!("/p{target}"));
+            Source { port: 80, target: "/a/b", host: "api:7", listening_port: None }.relocate(&mut headers, |target| format!("/p{target}"));
             if let Some(location) = headers.get(header::LOCATION) {
                 let url = Url::parse("http://api:7/p/a/b").unwrap().join(location.to_str().unwrap()).unwrap();
                 prop_assert!(url.host_str() != Some("api") || url.path().starts_with("/p/"), "{url}");
