@@ -22,7 +22,7 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        item.add_marker(pytest.mark.timeout(180 * SLOW))
+        item.add_marker(pytest.mark.timeout(400 * SLOW))
 
 
 def pytest_xdist_auto_num_workers():

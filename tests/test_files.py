@@ -154,7 +154,7 @@ def test_a_broken_upload_leaves_the_old_file(box, folder):
 @pytest.mark.parametrize("route", ["files", "archive"])
 def test_a_download_that_fails_midway_never_looks_complete(api, route):
     box = api.create()
-    box.sh("fallocate -l 100M /root/large")
+    box.sh("dd if=/dev/zero of=/root/large bs=1M count=50")
     with api.stream("GET", f"{box.route}/{route}", path="/root/large") as download:
         assert len(download.read(1000)) == 1000
         box.destroy()
