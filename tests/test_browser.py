@@ -110,7 +110,10 @@ def test_a_hostile_page_reaches_neither_the_api_nor_another_preview(daemon, brow
     assert "cookie" not in victim_page.evaluate("fetch('/').then(reply => reply.json())")["headers"]
 
     redirect = replying(f"Location: {base}/sandboxes", status=302)
-    assert page.goto(f"{origin_of(page.url)}/{redirect}").status == (401 if token else 403)
+    own_origin = origin_of(page.url)
+    status = page.goto(f"{own_origin}/{redirect}").status
+    # A redirect to the daemon's port on loopback is kept within the preview.
+    assert origin_of(page.url) == own_origin if api_host == "127.0.0.1" else status == 401
 
 
 def test_vite_loads_and_hot_reloads(api, cli, browser):
