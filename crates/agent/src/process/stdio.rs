@@ -53,8 +53,11 @@ pub fn open(
         tcsetattr(&slave, OptionalActions::Now, &modes)?;
         let input = Input(ours(master, Interest::READABLE | Interest::WRITABLE)?);
         input.resize(size)?;
-        let outputs =
-            Outputs { streams: vec![output(Channel::Main, input.0.clone())], turn: Cell::default() };
+        let outputs = Outputs {
+            streams: vec![output(Channel::Main, input.0.clone())],
+            turn: Cell::default(),
+            flowing: Cell::default(),
+        };
         return Ok(([slave.try_clone()?, slave.try_clone()?, slave], Some(input), outputs));
     }
     let (stdin, input) = if wants_input {
@@ -69,6 +72,7 @@ pub fn open(
     let outputs = Outputs {
         streams: vec![output(Channel::Main, main), output(Channel::Error, error)],
         turn: Cell::default(),
+        flowing: Cell::default(),
     };
     Ok(([stdin, theirs(stdout)?, theirs(stderr)?], input, outputs))
 }
@@ -127,12 +131,18 @@ pub struct Outputs {
     streams: Vec<Output>,
     /// Taking turns keeps a busy stream from starving the other.
     turn: Cell<bool>,
+    /// The last call returned a piece.
+    flowing: Cell<bool>,
 }
 
 impl Outputs {
     /// The next piece of either stream, or `None` when both have ended. Cancel-safe.
     pub async fn next(&self) -> Option<(Channel, Bytes)> {
-        poll_fn(|cx| {
+        // The runtime looks for other work only every few thousand reads of a pipe that never runs dry.
+        if self.flowing.take() {
+            tokio::task::yield_now().await;
+        }
+        let piece = poll_fn(|cx| {
             let first = usize::from(self.turn.replace(!self.turn.get()));
             for output in self.streams.iter().cycle().skip(first).take(self.streams.len()) {
                 while output.open.get()
@@ -150,8 +160,8 @@ impl Outputs {
             } else {
                 Poll::Ready(None)
             }
-        })
-        .await
+        });
+        piece.await.inspect(|_| self.flowing.set(true))
     }
 
     /// What has been written so far, without waiting for more.
