@@ -1,7 +1,7 @@
 //! The host's end of a session with a guest's agent. No wait on the guest is unbounded.
 
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use sandfork_api::{Code, Error, Result};
 use sandfork_engine::{Engine, Vm};
@@ -10,9 +10,13 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use crate::locks::hold;
+
 /// A call that has waited this long has the agent pinged, and fails if even that gets no answer.
 const PING_AFTER: Duration = Duration::from_secs(10);
 const PING_PATIENCE: Duration = Duration::from_secs(50);
+/// A link can stall while its guest is well, and a new one loses nothing.
+const RELINK_AFTER: Duration = Duration::from_secs(15);
 /// For each step of a file call, however lively the agent is.
 pub const CALL_PATIENCE: Duration = Duration::from_mins(10);
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
@@ -23,13 +27,19 @@ pub struct Agent {
     /// The machine to link to. Each send drops the present link.
     target: watch::Sender<Option<Arc<Vm>>>,
     ended: OnceLock<Error>,
+    last_mended: Mutex<Option<Instant>>,
 }
 
 impl Agent {
     /// Starts a new session, which makes the agent drop all calls of the one before.
     pub fn attach(engine: &'static dyn Engine, vm: Arc<Vm>) -> Arc<Self> {
         let session = Session::new(uuid::Uuid::new_v4().as_u64_pair().1);
-        let agent = Arc::new(Self { session, target: watch::Sender::new(Some(vm)), ended: OnceLock::new() });
+        let agent = Arc::new(Self {
+            session,
+            target: watch::Sender::new(Some(vm)),
+            ended: OnceLock::new(),
+            last_mended: Mutex::default(),
+        });
         tokio::spawn(agent.clone().keep_linked(engine));
         agent
     }
@@ -37,6 +47,16 @@ impl Agent {
     /// Carries the session on over a new link to `vm`, which must be the same guest as before.
     pub fn relink(&self, vm: Arc<Vm>) {
         self.target.send_modify(|target| *target = target.as_ref().and(Some(vm)));
+    }
+
+    /// Many calls notice the same silence, and a new link needs time to prove itself.
+    fn replace_stalled_link(&self) {
+        let mut last = hold(&self.last_mended);
+        if last.is_none_or(|at| at.elapsed() > RELINK_AFTER) {
+            tracing::warn!("a guest is silent; trying a new link");
+            *last = Some(Instant::now());
+            self.target.send_modify(|_| {});
+        }
     }
 
     /// Fails every call with `why`, unless there is a reason already.
@@ -145,9 +165,12 @@ impl Agent {
                 let ping = async {
                     sender.send_message(&Request::Ping).await.and(receiver.message::<Reply<()>>().await)
                 };
-                if timeout(PING_PATIENCE, ping).await.is_err() {
-                    return;
-                }
+                let mend = async {
+                    sleep(RELINK_AFTER).await;
+                    self.replace_stalled_link();
+                    sleep(PING_PATIENCE - RELINK_AFTER).await;
+                };
+                tokio::select! { _ = ping => {}, () = mend => return }
             }
         };
         let unresponsive =
