@@ -12,7 +12,11 @@ IMAGE = "bench:latest"
 async def main(archive: str, cpus: int, memory_mib: int) -> None:
     if not {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split()):
         sys.exit("this processor has no hardware virtualization, so microsandbox must not open /dev/kvm")
-    from microsandbox import Image, Network, PullPolicy, Sandbox
+    from microsandbox import Image, PullPolicy, Sandbox
+
+    # Its programs come from the host's share, and a first read is slow enough to trip its own deadlines.
+    for program in Path(sys.prefix).glob("lib/*/site-packages/microsandbox/_bundled/*/*"):
+        program.read_bytes()
 
     names = (f"bench-{number}" for number in itertools.count())
     running: list[Sandbox] = []
@@ -33,12 +37,12 @@ async def main(archive: str, cpus: int, memory_mib: int) -> None:
                 case ["load"]:
                     await Image.load(archive)
                 case ["create"]:
+                    # Any `network` setting makes it refuse to fork. The lab has no network to reach.
                     sandbox = await Sandbox.create(
                         next(names),
                         image=IMAGE,
                         cpus=cpus,
                         memory=memory_mib,
-                        network=Network.none(),
                         pull_policy=PullPolicy.NEVER,
                     )
                     running.append(sandbox)

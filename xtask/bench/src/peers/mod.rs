@@ -1,4 +1,4 @@
-//! Other sandboxes, on the same Debian root and with no network. Each is driven in its fastest ordinary way.
+//! Other sandboxes, on files of the same Debian root and with no network. Each is driven in its fastest ordinary way.
 
 pub mod microsandbox;
 mod root;

@@ -13,6 +13,11 @@ use sha2::{Digest, Sha256};
 use super::finish;
 use crate::inputs::{Inputs, note};
 
+/// What the rows run. Loading the whole image takes microsandbox many minutes in the lab.
+const ESSENTIALS: &str = "bin lib lib64 root tmp etc etc/group etc/passwd usr usr/bin usr/bin/cat usr/bin/dash \
+    usr/bin/sh usr/bin/sort usr/bin/true usr/lib usr/lib/x86_64-linux-gnu usr/lib/x86_64-linux-gnu/libc.so.6 \
+    usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 usr/lib64 usr/lib64/ld-linux-x86-64.so.2";
+
 /// Makes the form `name` once. It appears only when whole.
 fn cached(inputs: &Inputs, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let images = inputs.cache.join("images");
@@ -41,21 +46,17 @@ pub fn directory(inputs: &Inputs) -> Result<PathBuf> {
     })
 }
 
-/// As `docker save` writes it, with one layer.
+/// [`ESSENTIALS`] as `docker save` would write them, in one layer.
 pub fn archive(inputs: &Inputs) -> Result<PathBuf> {
     let root = directory(inputs)?;
-    cached(inputs, "image.tar", |path| {
+    cached(inputs, "essentials.tar", |path| {
         let mut layer = tar::Builder::new(BufWriter::new(tempfile::tempfile_in(&inputs.cache)?));
         layer.follow_symlinks(false);
         layer.sparse(false);
-        for entry in fs::read_dir(&root)? {
-            let (name, source) = entry.map(|entry| (entry.file_name(), entry.path()))?;
-            // A guest mounts its own, and `tar` gives device nodes their absolute names.
-            if source.is_symlink() || !source.is_dir() || name == "dev" {
-                layer.append_path_with_name(source, name)?;
-            } else {
-                layer.append_dir_all(name, source)?;
-            }
+        for name in ESSENTIALS.split_whitespace() {
+            layer
+                .append_path_with_name(root.join(name), name)
+                .with_context(|| format!("cannot pack {name}"))?;
         }
         let mut layer = layer.into_inner()?.into_inner()?;
         let rootfs = json!({ "type": "layers", "diff_ids": [format!("sha256:{}", sha256(&mut layer)?)] });

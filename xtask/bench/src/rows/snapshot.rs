@@ -41,6 +41,8 @@ async fn time_full(bench: &Bench, guest: Guest) -> Result<f64> {
 }
 
 pub async fn against_full(bench: &Bench) -> Findings {
+    // The first also reads the template's holes into the page cache, and would flatter us several times over.
+    time_full(bench, bench.bare().start().await?).await?;
     let round = async || {
         let ours = time_snapshot(bench.daemon(), SHAPE.memory_mib).await?;
         Ok([ours, time_full(bench, bench.bare().start().await?).await?])
@@ -65,6 +67,7 @@ pub async fn large(bench: &Bench) -> Findings {
 pub async fn large_against_full(bench: &Bench) -> Findings {
     let shape = Shape { memory_mib: bench.load(LARGE_MIB, 1024), ..SHAPE };
     let template = bench.bare().boot(shape).await?;
+    time_full(bench, bench.bare().start_from(&template).await?).await?;
     let round = async || {
         let ours = time_snapshot(bench.daemon(), shape.memory_mib).await?;
         Ok([ours, time_full(bench, bench.bare().start_from(&template).await?).await?])
