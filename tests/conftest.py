@@ -48,9 +48,13 @@ def shared_daemon():
         yield daemon
 
 
+def create_shared_box(api):
+    return api.create(name="shared", env={"FROM_SANDBOX": "sandbox", "BOTH": "sandbox"})
+
+
 @pytest.fixture(scope="session")
 def shared_box(shared_daemon):
-    return shared_daemon.api.create(name="shared", env={"FROM_SANDBOX": "sandbox", "BOTH": "sandbox"})
+    return create_shared_box(shared_daemon.api)
 
 
 @pytest.fixture
@@ -60,6 +64,10 @@ def api(shared_daemon, shared_box):
     yield shared_daemon.api
     print(shared_daemon.log()[logged:][-5000:])
     shared_daemon.api.delete_everything(except_for=frozenset([shared_box.id]))
+    if shared_box.id not in shared_daemon.api.sandboxes():
+        # Only the test that lost it should fail.
+        shared_box.id = create_shared_box(shared_daemon.api).id
+        pytest.fail("the shared sandbox ended during this test")
 
 
 @pytest.fixture

@@ -32,8 +32,8 @@ const PASSED_VARIABLES: [&str; 5] = ["LANG", "PATH", "RUST_BACKTRACE", "RUST_LOG
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Processors
-    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=64))]
+    /// Processors. With more than one, QEMU 7.2's emulation of AMD-V crashes busy guests
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=64))]
     cpus: u8,
     /// Memory, in MiB
     #[arg(long, default_value_t = 8192, value_parser = clap::value_parser!(u32).range(512..))]
