@@ -79,6 +79,7 @@ impl Core {
             idle_suspend_secs: request.idle_suspend_secs.or(config.idle_suspend_secs),
             ttl_secs: request.ttl_secs,
             ephemeral: request.ephemeral.unwrap_or_default(),
+            ..Settings::default()
         };
         validate::settings(&settings)?;
         request.name.iter().try_for_each(|name| self.0.registry.require_free(name))?;

@@ -107,13 +107,14 @@ impl Guest {
             ),
             (text, None) => text.map(String::into_bytes),
         };
-        let env = self.record.settings.env.clone().into_iter().chain(own_env).collect();
+        let settings = &self.record.settings;
+        let env = settings.env.clone().into_iter().chain(own_env).collect();
         let spawn = Spawn {
             command: exec.command,
             args,
             env,
-            cwd: exec.cwd,
-            user: exec.user,
+            cwd: exec.cwd.or_else(|| settings.workdir.clone()),
+            user: exec.user.or_else(|| settings.user.clone()),
             timeout,
             stdin: stdin.is_some(),
         };

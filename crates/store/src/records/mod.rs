@@ -26,6 +26,9 @@ pub struct Settings {
     pub idle_suspend_secs: Option<u32>,
     pub ttl_secs: Option<u32>,
     pub ephemeral: bool,
+    /// Where and as whom commands run unless they say otherwise.
+    pub workdir: Option<String>,
+    pub user: Option<String>,
 }
 
 /// The first answer to an Idempotency-Key, and a fingerprint of what was asked.
