@@ -115,7 +115,6 @@ def test_a_name_outlives_a_stop(client):
 
 def test_settings_that_do_not_work_yet_are_refused(client):
     for field, options in {
-        "image_id": {"image_id": "base"},
         "drives": {"drives": [sandkiln.DriveAttachment("d")]},
         "rate_limit": {"rate_limit_ops_per_sec": 1},
         "egress": {"egress_mode": "deny_all"},

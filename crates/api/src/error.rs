@@ -28,6 +28,8 @@ pub enum Code {
     SandboxNotFound,
     SnapshotNotFound,
     ImageNotFound,
+    PoolNotFound,
+    MountNotFound,
     ProcessNotFound,
     NameTaken,
     Conflict,
@@ -45,6 +47,8 @@ pub enum Code {
     NotListening,
     /// A previewed server's reply was not HTTP; the sandbox is fine.
     BadReply,
+    /// An image registry could not be reached, or refused.
+    RegistryFailed,
     /// The guest did not answer in time.
     SandboxUnresponsive,
     SnapshotDamaged,
@@ -64,6 +68,8 @@ impl Code {
             | Self::SandboxNotFound
             | Self::SnapshotNotFound
             | Self::ImageNotFound
+            | Self::PoolNotFound
+            | Self::MountNotFound
             | Self::ProcessNotFound => 404,
             Self::MethodNotAllowed => 405,
             Self::NameTaken | Self::Conflict | Self::Interrupted | Self::SnapshotIncompatible => 409,
@@ -72,7 +78,7 @@ impl Code {
             Self::RangeNotSatisfiable => 416,
             Self::InvalidField => 422,
             Self::SnapshotDamaged | Self::Internal => 500,
-            Self::SandboxFailed | Self::NotListening | Self::BadReply => 502,
+            Self::SandboxFailed | Self::NotListening | Self::BadReply | Self::RegistryFailed => 502,
             Self::OutOfCapacity => 503,
             Self::TimedOut | Self::SandboxUnresponsive => 504,
             Self::OutOfDisk => 507,

@@ -8,6 +8,7 @@ pub struct CreateSandbox {
     pub name: Option<String>,
     pub tags: Option<Map>,
     pub env: Option<Map>,
+    pub image_id: Option<String>,
     pub vcpu_count: Option<u32>,
     pub mem_size_mib: Option<u32>,
     pub disk_size_mib: Option<u32>,

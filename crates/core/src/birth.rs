@@ -1,5 +1,6 @@
 //! New sandboxes, from a template or a snapshot. However many are asked for, all start or none does.
 
+use std::mem::DropGuard;
 use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
@@ -23,6 +24,8 @@ pub struct Birth {
     pub ids: Vec<String>,
     pub origin: Origin,
     pub name: Option<String>,
+    /// Of the pool in which the one sandbox has a place.
+    pub pool_key: Option<String>,
     pub settings: Settings,
     pub capture: Capture,
     pub snapshot_id: Option<String>,
@@ -72,7 +75,8 @@ impl Core {
 
     async fn create_anew(&self, request: CreateSandbox, unanswered: Unanswered) -> Result<String> {
         let (began, config) = (Instant::now(), &self.0.config);
-        let shape = validate::shape(config, &request)?;
+        let image = self.0.images.find(request.image_id.as_deref())?;
+        let shape = image.shape(config, &request)?;
         let settings = Settings {
             tags: request.tags.unwrap_or_default(),
             env: request.env.unwrap_or_default(),
@@ -81,16 +85,31 @@ impl Core {
             ephemeral: request.ephemeral.unwrap_or_default(),
             ..Settings::default()
         };
+        let settings = image.under(settings);
         validate::settings(&settings)?;
         request.name.iter().try_for_each(|name| self.0.registry.require_free(name))?;
-        let (slots, id) = (self.reserve(1)?, new_id());
-        let (capture, also) = (self.0.templates.get(shape).await?, unanswered.answered_with(&id));
+        let id = new_id();
+        let pool_key = self.take_place(&id, &image, shape).await?;
+        let place = DropGuard::new(id, |id| self.0.pools.release(&id));
+        let (id, slots) = (place.clone(), self.reserve(1)?);
+        let (capture, also) = (self.template(&image, shape).await?, unanswered.answered_with(&id));
         let (ids, origin, name) = (vec![id.clone()], Origin::Create, request.name);
         self.bear(
-            Birth { ids, origin, name, settings, capture, snapshot_id: None, unclaimed_bytes: 0, also },
+            Birth {
+                ids,
+                origin,
+                name,
+                pool_key,
+                settings,
+                capture,
+                snapshot_id: None,
+                unclaimed_bytes: 0,
+                also,
+            },
             slots,
         )
         .await?;
+        DropGuard::dismiss(place);
         self.0.host.metrics.time_create(began);
         Ok(id)
     }
@@ -153,7 +172,8 @@ impl Core {
     }
 
     pub(crate) async fn bear(&self, birth: Birth, slots: Vec<OwnedSemaphorePermit>) -> Result<()> {
-        let Birth { ids, origin, name, settings, capture, snapshot_id, unclaimed_bytes, also } = birth;
+        let Birth { ids, origin, name, pool_key, settings, capture, snapshot_id, unclaimed_bytes, also } =
+            birth;
         let model = SandboxRecord {
             id: String::new(),
             name,
@@ -162,6 +182,7 @@ impl Core {
             expires_at_ms: None,
             settings,
             shape: capture.manifest.shape,
+            pool_key,
             source_snapshot_id: snapshot_id.clone(),
             parent_snapshot_id: snapshot_id,
             unclaimed_bytes,
@@ -215,9 +236,7 @@ impl Core {
             if failure.get().is_some() {
                 return None;
             }
-            if record.origin == Origin::Create
-                && let Some(machine) = self.claim(record.shape, &metadata).await
-            {
+            if let Some(machine) = self.claim(record, &metadata).await {
                 return Some(machine);
             }
             let started = Machine::start(&self.0.host, capture, siblings, metadata).await;

@@ -25,7 +25,7 @@ impl Core {
                 () = self.0.closing.cancelled() => return,
                 _ = chores.tick() => {
                     self.0.host.store.forget_unused_views().await;
-                    self.0.templates.prune(false).await.and(self.apply_retention().await)
+                    self.prune(false).await.and(self.apply_retention().await)
                 }
                 () = self.0.snapshot_added.notified() => self.apply_retention().await,
                 () = tokio::time::sleep(retention) => self.apply_retention().await,

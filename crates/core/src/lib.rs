@@ -1,4 +1,4 @@
-//! Sandboxes, snapshots and the pool, behind [`Core`]. The HTTP faces only translate to it.
+//! Sandboxes, snapshots, images and pools, behind [`Core`]. The HTTP faces only translate to it.
 //!
 //! A sandbox is a fork of a capture. Create, resume, fork, restore, rollback and waking are all
 //! `Machine::start`; stop, suspend, checkpoint and live fork are all `Machine::capture`.
@@ -12,11 +12,12 @@ mod grants;
 mod guest;
 mod host;
 mod housekeeping;
+mod images;
 mod lifecycle;
 mod locks;
 mod machine;
 mod metrics;
-mod pool;
+mod pools;
 mod recover;
 mod registry;
 mod sandbox;
@@ -58,7 +59,8 @@ struct Inner {
     config: Config,
     host: Arc<host::Host>,
     templates: templates::Templates,
-    pool: pool::Pool,
+    images: images::Images,
+    pools: pools::Pools,
     registry: registry::Registry,
     /// One permit for each running sandbox.
     slots: Arc<Semaphore>,
@@ -87,9 +89,11 @@ impl Core {
         let shape = validate::shape(&config, &Default::default())
             .map_err(|error| anyhow::anyhow!("bad defaults: {error}"))?;
         let host = Arc::new(host::Host::prepare(&config, &progress).await?);
+        let images = host.store.read(|records| records.images()).await?;
         let core = Self(Arc::new(Inner {
             templates: templates::Templates::new(host.clone(), progress)?,
-            pool: pool::Pool::new(shape, config.warm_count),
+            images: images::Images::new(host.guest.image.clone(), images),
+            pools: pools::Pools::default(),
             registry: registry::Registry::default(),
             slots: Arc::new(Semaphore::new(config.max_sandboxes as usize)),
             locks: locks::Locks::default(),
@@ -107,12 +111,14 @@ impl Core {
             core.recover().await?;
             core.0.operations.spawn(core.clone().keep_house());
         }
-        if let Err(error) = core.0.templates.get(shape).await {
+        if core.0.config.boot_default
+            && let Err(error) = core.0.templates.get(&core.0.host.guest.image, shape).await
+        {
             // Sandboxes that already run must stay within reach, whatever ails new ones.
             anyhow::ensure!(!core.0.registry.all().is_empty(), error);
             tracing::error!("no new sandbox can start: {error}");
         }
-        core.0.operations.spawn(core.clone().keep_pool_warm());
+        core.open_pools(shape).await?;
         crash::arm();
         Ok(core)
     }
@@ -122,6 +128,8 @@ impl Core {
         self.0.closing.cancel();
         self.0.operations.close();
         self.0.operations.wait().await;
+        self.0.pools.refills.close();
+        self.0.pools.refills.wait().await;
         let private = self.0.config.role == Role::Private;
         let each = futures_util::stream::iter(self.0.registry.all()).for_each_concurrent(
             host::parallelism(),

@@ -49,7 +49,7 @@ impl Core {
             id: row.id,
             name: row.name,
             tags: row.settings.tags,
-            image_id: None,
+            image_id: row.settings.image_id,
             created_at_unix: row.created_at,
             ended_at_unix: row.ending.as_ref().map(|ending| ending.at),
             end_reason: row.ending.as_ref().map(|ending| ending.reason),
@@ -88,7 +88,11 @@ impl Core {
 
     pub async fn rollback(&self, key: &str, snapshot_id: &str) -> Result<()> {
         let sandbox = self.0.registry.find(key)?;
-        let (_, pin) = self.find_snapshot(None, snapshot_id).await?;
+        let (snapshot, pin) = self.find_snapshot(None, snapshot_id).await?;
+        // Its user, directory and variables would not fit the files that it woke up with.
+        (snapshot.settings.image_id == sandbox.record().settings.image_id).ok_or_else(|| {
+            Code::Conflict.because(format!("snapshot {snapshot_id} is of another image; fork it instead"))
+        })?;
         sandbox.rollback(snapshot_id.into(), pin.load().await.internal("read the snapshot")?).await
     }
 
@@ -112,6 +116,7 @@ impl Core {
                     ids: forks.ids.clone(),
                     origin: Origin::Fork,
                     name: None,
+                    pool_key: None,
                     settings: snapshot.settings,
                     capture: pin.load().await.internal("read the snapshot")?,
                     snapshot_id: Some(snapshot.id),

@@ -1,4 +1,4 @@
-//! One at a time for each name, snapshot and idempotency key.
+//! One at a time for each name, snapshot, image, pool and idempotency key.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -14,6 +14,8 @@ pub fn hold<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
     IdempotencyKey,
+    Image,
+    Pool,
     Name,
     Snapshot,
 }

@@ -54,8 +54,8 @@ impl Core {
         for snapshot in snapshots.iter().filter(|snapshot| snapshot.transient) {
             self.drop_if_childless(&snapshot.id).await;
         }
-        if let Err(error) = self.0.templates.prune(true).await {
-            tracing::warn!("cannot remove unused guests, engines or templates: {error:#}");
+        if let Err(error) = self.prune(true).await {
+            tracing::warn!("cannot remove unused images, guests, engines or templates: {error:#}");
         }
         Ok(())
     }

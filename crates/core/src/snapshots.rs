@@ -87,8 +87,21 @@ impl Core {
             boot_and_capture(&self.0.host, saved.manifest.shape, image, disk, None, async |_| {}).await?
         };
         let (settings, snapshot_id) = (snapshot.settings, Some(snapshot.id));
-        self.bear(Birth { ids, origin, name, settings, capture, snapshot_id, unclaimed_bytes, also }, slots)
-            .await
+        self.bear(
+            Birth {
+                ids,
+                origin,
+                name,
+                pool_key: None,
+                settings,
+                capture,
+                snapshot_id,
+                unclaimed_bytes,
+                also,
+            },
+            slots,
+        )
+        .await
     }
 
     pub async fn resume(&self, id: &str, retain_history: bool, memory: bool) -> Result<String> {

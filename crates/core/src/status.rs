@@ -2,13 +2,14 @@ use sandfork_api::{Counts, DiskSpace, EngineStatus, Slots, Status};
 use sandfork_engine::Kind;
 
 use crate::Core;
-use crate::locks::hold;
 
 impl Core {
     /// The face that knows sets `auth_enabled`.
     pub async fn status(&self) -> Status {
-        let (host, pool) = (&self.0.host, &self.0.pool);
-        let mut warnings = Vec::from_iter(hold(&pool.trouble).clone());
+        let (host, pools) = (&self.0.host, self.pools());
+        let troubles = pools.iter().filter_map(|pool| Some((&pool.id, pool.last_error.as_ref()?)));
+        let mut warnings: Vec<_> =
+            troubles.map(|(id, why)| format!("pool {id} cannot be filled: {why}")).collect();
         warnings.extend(host.admit(1).err().map(|error| error.message));
         let counted = host.store.read(|records| records.count_snapshots()).await;
         let (held, retired) =
@@ -31,8 +32,8 @@ impl Core {
                 sandboxes: self.0.registry.all().len() as u64,
                 held_snapshots: held.into(),
                 retired_checkpoints: retired.into(),
-                pools: u64::from(pool.size > 0),
-                pool_warm_ready: pool.ready() as u64,
+                pools: pools.len() as u64,
+                pool_warm_ready: pools.iter().map(|pool| pool.warm_ready).sum(),
             },
             tap_pool: Slots { size, free, in_use: size.saturating_sub(free) },
             sandboxes_created_total: host.metrics.births(),

@@ -1,6 +1,6 @@
-//! A freshly booted guest of each shape, captured once and shared by every process on the data directory.
+//! A freshly booted guest of each image and shape, captured once and shared by every process on the data directory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::sync::{Arc, Mutex};
@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Context;
 use sandfork_api::Result;
 use sandfork_engine::Shape;
-use sandfork_store::{Capture, Layer};
+use sandfork_store::{CACHE, Capture, IMAGES, Layer};
 
 use crate::errors::Coded;
 use crate::guest::rehearse;
@@ -21,7 +21,7 @@ use crate::{Progress, crash};
 const SHELF: &str = "templates";
 /// Names the manifest. It is written last, so a template without it is unfinished.
 const RECORD: &str = "template-v1.json";
-/// Beyond this many shapes, those that nothing needs or has lately used are removed.
+/// Beyond this many shapes of one image, those that nothing needs or has lately used are removed.
 const MAX_TEMPLATES: usize = 16;
 const LATELY: Duration = Duration::from_mins(10);
 /// Reads what most sandboxes run first into the page cache, where all of them share it.
@@ -36,6 +36,11 @@ pub struct Templates {
     /// Starts the name of every template that fits this release, engine and processor.
     generation: String,
     slots: Mutex<HashMap<String, (Slot, SystemTime)>>,
+}
+
+/// The root of the template at `path`, unless that is the default image.
+pub fn root_of(path: &str) -> Option<String> {
+    Some(path.strip_prefix(SHELF)?.split_once('@')?.1.replacen('-', "/", 1))
 }
 
 impl Templates {
@@ -54,8 +59,11 @@ impl Templates {
         Ok(Self { host, progress, generation, slots: Mutex::default() })
     }
 
-    pub async fn get(&self, shape: Shape) -> Result<Capture> {
+    /// `root` is the file that the guest mounts, relative to the data directory.
+    pub async fn get(&self, root: &str, shape: Shape) -> Result<Capture> {
         let name = format!("{}-{}x{}x{}", self.generation, shape.vcpus, shape.memory_mib, shape.disk_mib);
+        let name =
+            if root == self.host.guest.image { name } else { format!("{name}@{}", root.replace('/', "-")) };
         let slot = {
             let mut slots = hold(&self.slots);
             let (slot, used) =
@@ -67,11 +75,12 @@ impl Templates {
         if let Some(template) = &*slot {
             return Ok(template.clone());
         }
-        let template = crash::exempt(self.load_or_build(name, shape)).await.internal("prepare a template")?;
+        let template =
+            crash::exempt(self.load_or_build(name, root, shape)).await.internal("prepare a template")?;
         Ok(slot.insert(template).clone())
     }
 
-    async fn load_or_build(&self, name: String, shape: Shape) -> anyhow::Result<Capture> {
+    async fn load_or_build(&self, name: String, root: &str, shape: Shape) -> anyhow::Result<Capture> {
         let (store, directory) = (self.host.store.clone(), self.host.store.path(&name));
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
         let turn = File::open(&directory)?;
@@ -99,9 +108,11 @@ impl Templates {
         let format =
             move || formatter.adopt_disk(&target, |path| sandfork_image::format_disk(path, shape.disk_mib));
         let blank: Layer = tokio::task::spawn_blocking(format).await??;
-        let (image, disk) = (self.host.guest.image.clone(), vec![blank.clone()]);
+        let (image, disk) = (root.to_owned(), vec![blank.clone()]);
+        // The login scripts of a user's image may do anything, and would leave their traces in every sandbox.
+        let preload = if root == self.host.guest.image { PRELOAD } else { "true" };
         let booted =
-            boot_and_capture(&self.host, shape, image, disk, Some(name), |agent| rehearse(agent, PRELOAD))
+            boot_and_capture(&self.host, shape, image, disk, Some(name), |agent| rehearse(agent, preload))
                 .await;
         if !booted.as_ref().is_ok_and(|(template, _)| template.manifest.disk.contains(&blank)) {
             fs::remove_file(store.path(&blank.path))?;
@@ -116,9 +127,9 @@ impl Templates {
         Ok(template)
     }
 
-    /// Removes the guests, engines and templates that no capture needs and no new sandbox would use. What other
-    /// releases or engines made goes only `at_start`: later it may be the set-up for an upgrade.
-    pub async fn prune(&self, at_start: bool) -> anyhow::Result<()> {
+    /// Unloads the templates of users' images that are not among `roots`, and those beyond the limit, which it
+    /// returns.
+    pub fn let_go(&self, roots: &[String]) -> anyhow::Result<Vec<String>> {
         let store = &self.host.store;
         let mut ours = Vec::new();
         for entry in fs::read_dir(store.path(SHELF)).into_iter().flatten().flatten() {
@@ -129,22 +140,43 @@ impl Templates {
         }
         ours.sort_unstable_by(|a, b| b.cmp(a));
         let is_old = |used: &SystemTime| used.elapsed().is_ok_and(|age| age > LATELY);
-        let surplus: Vec<_> = ours
-            .into_iter()
-            .skip(MAX_TEMPLATES)
-            .filter(|(used, _)| is_old(used))
-            .map(|(_, name)| name)
-            .collect();
-        hold(&self.slots).retain(|name, (_, used)| !(surplus.contains(name) && is_old(used)));
-        store.settle().await;
+        // Each image has a limit of its own, so that one image's shapes do not push another's out.
+        let mut counts = HashMap::<_, usize>::new();
+        let surplus = ours.into_iter().filter(|(used, name)| {
+            let count = counts.entry(root_of(name)).or_default();
+            *count += 1;
+            *count > MAX_TEMPLATES && is_old(used)
+        });
+        let surplus: Vec<_> = surplus.map(|(_, name)| name).collect();
+        hold(&self.slots).retain(|name, (slot, used)| {
+            let orphaned = root_of(name).is_some_and(|root| !roots.contains(&root));
+            Arc::strong_count(slot) > 1 || !(orphaned || surplus.contains(name) && is_old(used))
+        });
+        Ok(surplus)
+    }
 
-        let mut needed = store.read(|records| records.pinned_paths()).await?;
+    /// Removes the shared files that are not `needed` and that no new sandbox would use. What other releases or
+    /// engines made goes only `at_start`: later it may be the set-up for an upgrade. Blocks.
+    pub fn prune(
+        &self,
+        mut needed: HashSet<String>,
+        roots: &[&str],
+        surplus: &[String],
+        at_start: bool,
+    ) -> anyhow::Result<()> {
+        let store = &self.host.store;
         needed.extend(self.host.guest.each().map(str::to_owned));
         needed.insert(store.directory().relative(&self.host.engine.bundle.directory)?);
         // Held throughout, so that no create begins to load what is being removed.
         let slots = hold(&self.slots);
         needed.extend(slots.keys().cloned());
+        let is_orphaned = |path: &str| {
+            root_of(path).is_some_and(|root| root.starts_with(IMAGES) && !roots.contains(&&*root))
+        };
         store.directory().prune(&needed, |path| match path.split_once('/').unwrap_or_default() {
+            (IMAGES, _) => true,
+            (CACHE, _) => false,
+            _ if is_orphaned(path) => true,
             _ if path.starts_with(&self.generation) => surplus.iter().any(|name| name == path),
             _ if !at_start => false,
             (SHELF, _) => true,

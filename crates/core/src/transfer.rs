@@ -51,13 +51,15 @@ impl Core {
             let _ = io::copy(&mut archive.take(1 << 30), &mut io::sink());
             imported
         });
-        let Exported { record, capture } = match async { reading.await? }.await {
+        let Exported { mut record, capture } = match async { reading.await? }.await {
             Err(error) if error.is::<Damaged>() => {
                 return Err(Code::InvalidRequest.because(format!("{error:#}")));
             }
             imported => imported.internal("import the archive")?,
         };
         validate::settings(&record.settings)?;
+        // Another host's id may mean another image here.
+        record.settings.image_id.take_if(|id| !self.0.images.has_root(id, &capture.manifest.guest.image));
         let (id, created_at) = (new_id(), since_epoch().as_secs());
         let (name, parent_snapshot_id, retired_at) = (None, None, None);
         let record = SnapshotRecord {

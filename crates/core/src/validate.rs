@@ -48,11 +48,19 @@ pub fn allowed_shape(config: &Config, shape: Shape) -> Result<Shape> {
 }
 
 pub fn name(name: &str) -> Result<()> {
+    word("name", name)
+}
+
+pub fn image_id(id: &str) -> Result<()> {
+    word("an image's id", id)
+}
+
+fn word(field: &str, name: &str) -> Result<()> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-';
     if (1..=64).contains(&name.len()) && name.bytes().all(allowed) {
         return Ok(());
     }
-    invalid(format!("name must be 1 to 64 letters, digits, `_` or `-`, not {name:.80?}"))
+    invalid(format!("{field} must be 1 to 64 letters, digits, `_` or `-`, not {name:.80?}"))
 }
 
 pub fn count(count: Option<u32>) -> Result<u32> {

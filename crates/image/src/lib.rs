@@ -21,3 +21,13 @@ pub use tools::{MissingTool, missing_tools};
 
 /// Receives one short line for each step of a slow job.
 pub type Progress<'a> = &'a (dyn Fn(&str) + Sync);
+
+/// Refuses an image of more than `max_bytes`.
+pub fn check_size(bytes: u64, max_bytes: u64) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        bytes <= max_bytes,
+        "the image passes the limit of {} MiB (--max-image-mib)",
+        max_bytes >> 20
+    );
+    Ok(())
+}

@@ -140,7 +140,7 @@ impl Store {
                 && Digest::of_file(&file).ok() == Some(digest)
         };
         plain
-            && (path.starts_with("guest/") || path.starts_with("templates/"))
+            && ["guest/", "images/", "templates/"].iter().any(|shelf| path.starts_with(shelf))
             && File::open(self.path(path)).is_ok_and(same)
     }
 

@@ -14,7 +14,8 @@ use crate::capture::Pinned;
 use crate::{DataDir, Durability, Layer, Pin, Store, database};
 
 const UNNAMED: &str = "NOT EXISTS (SELECT 1 FROM sandboxes WHERE capture = captures.path)
-    AND NOT EXISTS (SELECT 1 FROM snapshots WHERE capture = captures.path)";
+    AND NOT EXISTS (SELECT 1 FROM snapshots WHERE capture = captures.path)
+    AND NOT EXISTS (SELECT 1 FROM images WHERE capture = captures.path)";
 
 type Job = Box<dyn FnOnce() + Send>;
 

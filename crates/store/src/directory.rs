@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::{CACHE, IMAGES};
+
 const LOCK: &str = "lock";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -77,6 +79,10 @@ impl DataDir {
         self.root.join(&self.state)
     }
 
+    pub(crate) fn is_private(&self) -> bool {
+        self.state.starts_with("runs/")
+    }
+
     pub fn vms(&self) -> PathBuf {
         self.state().join("vms")
     }
@@ -91,16 +97,16 @@ impl DataDir {
         Ok(path.strip_prefix(&self.root)?.to_str().context("a stored path is not UTF-8")?.into())
     }
 
-    /// Removes what `is_stale` picks among the shared files, unless `needed` holds it or something in it, or a
-    /// run is under way that might be using it.
+    /// Removes what `is_stale` picks among the shared files, unless `needed` holds it or something in it, or
+    /// another run is under way that might be using it.
     pub fn prune(&self, needed: &HashSet<String>, is_stale: impl Fn(&str) -> bool) -> Result<()> {
         let turn = lock_file(&self.root.join("runs"))?;
         turn.lock()?;
-        if abandoned_runs(&self.root.join("runs"))?.1 > 0 {
+        if abandoned_runs(&self.root.join("runs"))?.1 > usize::from(self.is_private()) {
             return Ok(());
         }
         let needed: HashSet<_> = needed.iter().flat_map(|path| Path::new(path).ancestors()).collect();
-        for shelf in ["guest", "engines", "templates"] {
+        for shelf in ["guest", "engines", "templates", IMAGES, CACHE] {
             for entry in fs::read_dir(self.root.join(shelf)).into_iter().flatten().flatten() {
                 let path = self.relative(&entry.path())?;
                 if !needed.contains(Path::new(&path)) && is_stale(&path) {

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! guest/ engines/ templates/   immutable and shared by every process that uses this data directory
+//! images/ cache/               the root file systems of users' images: the daemon's, and those of runs
 //! state/sandfork.db            the only record of which sandboxes and snapshots exist
 //! state/layers/                immutable files that captures are made of
 //! state/views/                 memory folded into one file; a cache
@@ -22,6 +23,7 @@ mod layer;
 mod manifest;
 mod memory;
 mod records;
+mod roots;
 mod views;
 
 use std::path::PathBuf;
@@ -34,6 +36,7 @@ pub use directory::{DataDir, Role};
 pub use layer::{Damaged, Layer};
 pub use manifest::{GuestFiles, Manifest};
 pub use records::*;
+pub use roots::{CACHE, DRAFT, IMAGES};
 pub use views::View;
 
 #[derive(Clone)]

@@ -27,6 +27,12 @@ CREATE TABLE snapshots (
 CREATE INDEX snapshots_by_capture ON snapshots (capture);
 CREATE INDEX snapshots_by_source ON snapshots (record ->> 'source_sandbox_id');
 CREATE INDEX snapshots_by_parent ON snapshots (record ->> 'parent_snapshot_id');
+CREATE INDEX snapshots_by_image ON snapshots (record ->> '$.settings.image_id');
+
+-- Only a warm image has a capture.
+CREATE TABLE images (id TEXT PRIMARY KEY, capture TEXT REFERENCES captures, record TEXT NOT NULL);
+
+CREATE TABLE pools (position INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, record TEXT NOT NULL);
 
 -- The first answer to each Idempotency-Key.
 CREATE TABLE answers (key TEXT PRIMARY KEY, request TEXT NOT NULL, answer TEXT NOT NULL, at INTEGER NOT NULL);

@@ -93,7 +93,7 @@ impl Sandbox {
             vcpu_count: shape.vcpus,
             mem_size_mib: shape.memory_mib,
             disk_size_mib: shape.disk_mib,
-            image_id: None,
+            image_id: settings.image_id.clone(),
             origin: record.origin,
             parent_snapshot_id: record.parent_snapshot_id.clone(),
             ephemeral: settings.ephemeral,

@@ -242,6 +242,7 @@ impl Owner {
     /// After its end has been recorded.
     pub(super) async fn finish(&mut self, why: sandfork_api::Error, snapshot_id: Option<&str>) {
         self.core.0.registry.remove(&self.sandbox, snapshot_id);
+        self.core.0.pools.release(&self.record.id);
         self.announce(EventKind::SandboxEnded, snapshot_id);
         if let Some(Running { machine, slot: _slot }) = self.running.take() {
             let destroyed = self.core.0.operations.spawn(machine.destroy(why));

@@ -1,7 +1,7 @@
 //! Turns tar entries into inodes.
 
 use std::collections::BTreeMap;
-use std::io::Read;
+use std::io::{self, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 use tar::{EntryType, Header};
@@ -9,9 +9,11 @@ use tar::{EntryType, Header};
 use super::blocks::Blocks;
 use super::encoding;
 use super::entry::{Entry, skip_padding};
-use super::tree::{Attributes, Inode, Kind, Tree};
+use super::tree::{Attributes, Inode, Kind, Tree, split};
 
 const MAX_LINK_TARGET: usize = 4095;
+const WHITEOUT: &[u8] = b".wh.";
+const OPAQUE: &[u8] = b".wh..wh..opq";
 const NANOS_PER_SECOND: u32 = 1_000_000_000;
 
 /// Adds `entry`, whose content comes next in `tar`.
@@ -20,10 +22,26 @@ pub(super) fn add(entry: &Entry, tar: &mut impl Read, tree: &mut Tree, blocks: &
     let sparse =
         entry_type.is_gnu_sparse() || entry.extensions.keys().any(|key| key.starts_with(b"GNU.sparse."));
     ensure!(!sparse, "GNU tar's sparse files are not supported");
+    let names = split(&path)?;
+    if let Some(marker) = names.iter().position(|name| name.starts_with(WHITEOUT)) {
+        let size = entry.content_size()?;
+        io::copy(&mut tar.take(size), &mut io::sink())?;
+        skip_padding(tar, size)?;
+        return match names.split_at(marker) {
+            (parents, [OPAQUE]) => tree.make_directories(parents).map(|directory| tree.clear(directory)),
+            (parents, [name]) => tree.hide(parents, &name[WHITEOUT.len()..]),
+            // The private directories of AUFS, which old layers carry.
+            _ => Ok(()),
+        };
+    }
     let kind = match entry_type {
+        // The oldest format has no type for a directory.
+        EntryType::Regular if path.ends_with(b"/") && entry.content_size()? == 0 => {
+            Kind::Directory(BTreeMap::new())
+        }
         EntryType::Link => return tree.link(&path, &link_target(entry)?),
         EntryType::Regular | EntryType::Continuous => {
-            let size = entry.number("size", Header::entry_size)?;
+            let size = entry.content_size()?;
             let first_block = blocks.append(&mut *tar, size)?;
             skip_padding(tar, size)?;
             Kind::File { first_block, size }
@@ -46,6 +64,8 @@ fn attributes(entry: &Entry) -> Result<Attributes> {
     let (mtime, mtime_nanos) = mtime.context("its mtime is not a number")?;
     let records = entry.extensions.iter();
     let xattrs = records.filter_map(|(key, value)| Some((key.strip_prefix(b"SCHILY.xattr.")?, &value[..])));
+    // The guest's overlay would take these as orders to itself.
+    let xattrs = xattrs.filter(|(name, _)| !name.starts_with(b"trusted.overlay."));
     Ok(Attributes {
         mode: (entry.header.mode().ok().context("its mode is not a number")? & 0o7777) as u16,
         uid: entry.number("uid", Header::uid)?,

@@ -14,13 +14,14 @@ static ZEROS: [u8; CHUNK_SIZE] = [0; CHUNK_SIZE];
 pub(super) struct Blocks<'a> {
     file: &'a File,
     count: u32,
+    max_bytes: u64,
     chunk: Vec<u8>,
 }
 
 impl<'a> Blocks<'a> {
-    pub fn new(file: &'a File) -> Self {
+    pub fn new(file: &'a File, max_bytes: u64) -> Self {
         // Block 0 is the superblock's.
-        Self { file, count: 1, chunk: vec![0; CHUNK_SIZE] }
+        Self { file, count: 1, max_bytes, chunk: vec![0; CHUNK_SIZE] }
     }
 
     pub fn count(&self) -> u32 {
@@ -31,6 +32,7 @@ impl<'a> Blocks<'a> {
     pub fn reserve(&mut self, size: u64) -> Result<u32> {
         let first = self.count;
         let end = u64::from(first) + size.div_ceil(BLOCK_SIZE as u64);
+        crate::check_size(end.saturating_mul(BLOCK_SIZE as u64), self.max_bytes)?;
         self.count = u32::try_from(end).ok().context("the image would pass 16 TiB")?;
         Ok(first)
     }

@@ -13,7 +13,7 @@ use tar::{EntryType, Header};
 const RECORD_SIZE: usize = 512;
 const MAX_EXTENSIONS_SIZE: u64 = 1 << 20;
 
-pub(super) struct Entry {
+pub struct Entry {
     pub header: Header,
     /// PAX records. GNU's long names are among them, under PAX's keys.
     pub extensions: BTreeMap<Vec<u8>, Vec<u8>>,
@@ -51,6 +51,14 @@ impl Entry {
 
     pub fn link_target(&self) -> Option<Cow<'_, [u8]>> {
         self.extension("linkpath").map(Cow::Borrowed).or_else(|| self.header.link_name_bytes())
+    }
+
+    /// How many bytes follow it, before their padding.
+    pub fn content_size(&self) -> Result<u64> {
+        match self.header.entry_type() {
+            EntryType::Regular | EntryType::Continuous => self.number("size", Header::entry_size),
+            _ => Ok(0),
+        }
     }
 
     /// The number that the extension `key` holds, or else the header's `field`.

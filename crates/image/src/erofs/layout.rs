@@ -61,7 +61,7 @@ impl<'a> Layout<'a> {
             let Kind::Directory(entries) = &tree.inodes()[id].kind else { continue };
             // "." is a link to it, and so is each subdirectory's "..".
             slots[id].links += 1;
-            for &child in entries.values() {
+            for child in entries.values().map(|child| child.id) {
                 if slots[child].links == 0 {
                     order.push(child);
                 }
@@ -106,7 +106,7 @@ impl<'a> Layout<'a> {
         match &inodes[id].kind {
             Kind::Directory(entries) => {
                 let dots = [(&b"."[..], id), (b"..", self.slots[id].parent)];
-                let named = entries.iter().map(|(name, &child)| (&**name, child)).chain(dots);
+                let named = entries.iter().map(|(name, child)| (&**name, child.id)).chain(dots);
                 let entry = |(name, id)| DirectoryEntry { name, nid: self.nid(id), kind: &inodes[id].kind };
                 encoding::directory(named.map(entry).collect()).into()
             }

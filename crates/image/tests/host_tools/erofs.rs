@@ -301,7 +301,7 @@ fn bad_entries_are_refused_with_their_cause() {
     let file = |size, records: &[(&str, &[u8])]| refusal(EntryType::Regular, size, records);
     for (message, cause) in [
         (file(0, &[("path", b"a/../../b")]), r#"cannot add "a/../../b": the path contains "..""#),
-        (file(0, &[("path", b"etc/passwd")]), "parents is not a directory"),
+        (file(0, &[("path", b"etc/passwd")]), "too many symbolic links"),
         (file(0, &[("path", &[b'a'; 256])]), "longer than 255 bytes"),
         (file(0, &[("path", b".")]), "the root must be a directory"),
         (file(0, &[("path", b"a"), ("uid", b"4294967296")]), "uid is too large"),

@@ -3,6 +3,8 @@
 mod daemon;
 mod exec;
 mod files;
+mod images;
+mod pools;
 mod processes;
 mod sandboxes;
 mod snapshots;
@@ -74,6 +76,10 @@ pub fn router(core: Core, previews: Arc<Previews>, auth_enabled: bool) -> Router
         .route("/snapshots/history", get(snapshots::history))
         .route("/snapshots/history/{id}", delete(snapshots::delete_from_history))
         .route("/snapshots/history/{id}/restore", post(snapshots::restore))
+        .route("/images", get(images::list).post(images::add))
+        .route("/images/{id}", delete(images::delete))
+        .route("/pools", get(pools::list).post(pools::add))
+        .route("/pools/{id}", delete(pools::delete))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             Failure(Code::MethodNotAllowed.because(format!("{} does not take {method}", uri.path())))
         })

@@ -1,11 +1,15 @@
 //! The rows, as seen from inside one transaction. A `record` column holds JSON whose fields are only ever added.
 
+mod images;
+mod pools;
 mod sandboxes;
 mod snapshots;
 
 use std::collections::HashSet;
 
 use anyhow::Result;
+pub use images::ImageRecord;
+pub use pools::PoolRecord;
 use rusqlite::{OptionalExtension, Params, Transaction, params};
 pub use sandboxes::{Ending, SandboxRecord};
 use sandfork_api::Map;
@@ -21,6 +25,7 @@ const ANSWER_SECS: i64 = 24 * 60 * 60;
 /// What a sandbox passes on to all that come from it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Settings {
+    pub image_id: Option<String>,
     pub tags: Map,
     pub env: Map,
     pub idle_suspend_secs: Option<u32>,

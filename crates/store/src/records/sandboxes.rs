@@ -15,6 +15,8 @@ pub struct SandboxRecord {
     pub origin: Origin,
     pub settings: Settings,
     pub shape: Shape,
+    /// Of the pool in which it has a place.
+    pub pool_key: Option<String>,
     /// The snapshot that it was started from.
     pub source_snapshot_id: Option<String>,
     /// What its next snapshot descends from.
