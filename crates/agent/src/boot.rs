@@ -3,8 +3,8 @@
 use std::ffi::{CStr, CString};
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{PermissionsExt, chroot, symlink};
-use std::path::PathBuf;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chroot, lchown, symlink};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use rustix::mount::{MountFlags, mount_move};
@@ -20,8 +20,7 @@ pub fn boot() -> Result<()> {
     mount("proc", "/proc", "proc", INERT, c"")?;
     mount("sysfs", "/sys", "sysfs", INERT, c"")?;
     load_drivers()?;
-    switch_root()?;
-    furnish()?;
+    furnish(&switch_root()?)?;
     raise_loopback().context("bring up the loopback interface")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(16384), maximum: Some(1 << 20) })?;
     // SAFETY: no other thread exists yet. PID 1 is immune to default actions, and children inherit this one.
@@ -54,13 +53,16 @@ fn load_drivers() -> Result<()> {
     Ok(fs::remove_dir_all("/modules")?)
 }
 
-fn switch_root() -> Result<()> {
+/// Returns the image's own top directory, which no path leads to afterwards.
+fn switch_root() -> Result<File> {
     let devices = sorted_entries("/dev")?;
     let disks: Vec<_> =
         devices.iter().filter_map(|path| path.to_str()).filter(|p| p.starts_with("/dev/vd")).collect();
     // Users' drives lie between the image and the modules.
     let [image, .., modules, writable] = disks[..] else { bail!("expected three disks, found {disks:?}") };
-    mount(image, "/image", "erofs", MountFlags::RDONLY, c"")?;
+    mount(image, "/image", "erofs", MountFlags::RDONLY, c"")
+        .or_else(|_| mount(image, "/image", "ext4", MountFlags::RDONLY, c""))
+        .context("the image is neither EROFS nor sound ext4")?;
     // The disk starts as one hole, so there is nothing to zero. A snapshot holds unwritten data anyway, so a
     // replaced file need not be written out at once.
     mount(writable, "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable,noauto_da_alloc")?;
@@ -74,19 +76,45 @@ fn switch_root() -> Result<()> {
         fs::create_dir_all(&target)?;
         mount_move(kept, &target)?;
     }
+    let image = File::open("/image")?;
     std::env::set_current_dir("/new")?;
     mount_move(".", "/")?;
     chroot(".")?;
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    mount(modules, &format!("/lib/modules/{release}"), "erofs", MountFlags::RDONLY, c"")
+    mount(modules, &format!("/lib/modules/{release}"), "erofs", MountFlags::RDONLY, c"")?;
+    Ok(image)
 }
 
-fn furnish() -> Result<()> {
+/// Copies what `to` lacks of `from`, with owners and modes.
+fn copy_tree(from: &Path, to: &Path) -> std::io::Result<()> {
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (original, status, copy) = (entry.path(), entry.metadata()?, to.join(entry.file_name()));
+        match status.file_type() {
+            _ if copy.symlink_metadata().is_ok() => continue,
+            kind if kind.is_dir() => fs::create_dir(&copy).and_then(|()| copy_tree(&original, &copy))?,
+            kind if kind.is_file() => drop(fs::copy(original, &copy)?),
+            kind if kind.is_symlink() => symlink(fs::read_link(original)?, &copy)?,
+            _ => continue,
+        }
+        lchown(&copy, Some(status.uid()), Some(status.gid()))?;
+        if !status.is_symlink() {
+            fs::set_permissions(&copy, status.permissions())?;
+        }
+    }
+    Ok(())
+}
+
+fn furnish(image: &File) -> Result<()> {
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
     mount("shm", "/dev/shm", "tmpfs", INERT, c"mode=1777")?;
     mount("mqueue", "/dev/mqueue", "mqueue", INERT, c"")?;
     mount("run", "/run", "tmpfs", INERT, c"mode=755")?;
     fs::create_dir("/run/sandfork")?;
+    // Servers expect the directories that their image made there. Nothing else depends on them.
+    let _ = copy_tree(Path::new(&format!("/proc/self/fd/{}/run", image.as_raw_fd())), Path::new("/run"));
+    // FUSE is meant for every user.
+    let _ = fs::set_permissions("/dev/fuse", Permissions::from_mode(0o666));
     for shared in ["/run/lock", "/tmp"] {
         if fs::create_dir(shared).is_ok() {
             fs::set_permissions(shared, Permissions::from_mode(0o1777))?;

@@ -4,6 +4,7 @@
 
 mod error;
 mod files;
+mod images;
 mod process;
 mod sandboxes;
 mod snapshots;

@@ -17,6 +17,7 @@ mod lifecycle;
 mod locks;
 mod machine;
 mod metrics;
+mod mounts;
 mod pools;
 mod recover;
 mod registry;

@@ -16,6 +16,8 @@ pub enum Kind {
     IdempotencyKey,
     Image,
     Pool,
+    /// Of one sandbox.
+    Mounts,
     Name,
     Snapshot,
 }

@@ -32,6 +32,12 @@ pub struct Host {
     /// Run virtual machines unconfined, with all of this user's rights
     #[arg(long, env = "SANDFORK_NO_JAIL", value_parser = BoolishValueParser::new())]
     no_jail: bool,
+    /// Refuse images that unpack to more than this
+    #[arg(long, env = "SANDFORK_MAX_IMAGE_MIB", value_name = "MIB", default_value_t = max_image_mib())]
+    max_image_mib: u32,
+    /// A registry that may be reached over plain HTTP, as those on loopback may (repeatable)
+    #[arg(long, env = "SANDFORK_INSECURE_REGISTRY", value_name = "HOST[:PORT]", value_delimiter = ',')]
+    insecure_registry: Vec<String>,
 }
 
 impl Host {
@@ -43,6 +49,8 @@ impl Host {
             firecracker: self.firecracker,
             jail: !self.no_jail,
             role: Role::Daemon,
+            max_image_mib: self.max_image_mib,
+            insecure_registries: self.insecure_registry,
             ..defaults
         })
     }
@@ -50,6 +58,10 @@ impl Host {
     pub fn private_config(self) -> Result<Config> {
         Ok(Config { role: Role::Private, warm_count: 0, ..self.daemon_config()? })
     }
+}
+
+fn max_image_mib() -> u32 {
+    Config::new(PathBuf::new()).max_image_mib
 }
 
 fn default_data_dir() -> Result<PathBuf> {
@@ -77,11 +89,13 @@ pub async fn open(config: Config) -> Result<Core> {
     let spinner = ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear);
     // The core may keep the callback, which must not keep the spinner on screen.
     let while_opening = spinner.downgrade();
+    let someone_waits = config.role == Role::Private && io::stderr().is_terminal();
     let progress = move |step: &str| match while_opening.upgrade() {
         Some(spinner) => {
             spinner.suspend(|| output::note(step));
             spinner.enable_steady_tick(Duration::from_millis(100));
         }
+        None if someone_waits => output::note(step),
         None => tracing::info!("{step}"),
     };
     Core::open(config, Arc::new(progress)).await

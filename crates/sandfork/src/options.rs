@@ -54,7 +54,7 @@ pub struct Process {
     /// Set an environment variable (repeatable)
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
     env: Vec<(String, String)>,
-    /// Run as this user [default: root]
+    /// Run as this user [default: the image's, else root]
     #[arg(short, long, value_name = "USER[:GROUP]")]
     user: Option<String>,
     /// Start in this directory

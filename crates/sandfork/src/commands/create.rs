@@ -2,6 +2,7 @@ use anyhow::Result;
 use clap::Args;
 use sandfork_api::{CreateSandbox, Map};
 
+use super::image::ImageChoice;
 use crate::options::{Connection, Size, pair};
 use crate::output;
 
@@ -9,6 +10,7 @@ use crate::output;
 #[derive(Args)]
 #[command(after_help = "Examples:
   sandfork create --name dev --memory 2048
+  sandfork create --image node:26
   id=$(sandfork create --tag job=42 --ttl 600 --ephemeral)")]
 pub struct Create {
     /// A name that works wherever the id does
@@ -20,6 +22,8 @@ pub struct Create {
     /// An environment variable for all its commands (repeatable)
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
     env: Vec<(String, String)>,
+    #[command(flatten)]
+    image: ImageChoice,
     #[command(flatten)]
     size: Size,
     /// Suspend it after this long unused; any request wakes it
@@ -37,7 +41,9 @@ pub struct Create {
 
 impl Create {
     pub async fn execute(self) -> Result<()> {
+        let client = self.connection.client()?;
         let settings = CreateSandbox {
+            image_id: self.image.obtain(&client).await?.map(|image| image.id),
             name: self.name,
             tags: Some(Map::from_iter(self.tag)),
             env: Some(Map::from_iter(self.env)),
@@ -46,6 +52,6 @@ impl Create {
             ephemeral: Some(self.ephemeral),
             ..self.size.settings()
         };
-        output::line(self.connection.client()?.create(&settings).await?)
+        output::line(client.create(&settings).await?)
     }
 }

@@ -38,12 +38,13 @@ impl Ls {
                 sandbox.id,
                 output::or_dash(sandbox.name.as_deref()),
                 output::state(sandbox.state).to_owned(),
+                output::or_dash(sandbox.image_id.as_deref()),
                 sandbox.vcpu_count.to_string(),
                 format!("{} MiB", sandbox.mem_size_mib),
                 output::age(sandbox.created_at_unix),
                 output::tags(&sandbox.tags),
             ]
         });
-        output::table(["ID", "NAME", "STATE", "VCPUS", "MEMORY", "AGE", "TAGS"], rows)
+        output::table(["ID", "NAME", "STATE", "IMAGE", "VCPUS", "MEMORY", "AGE", "TAGS"], rows)
     }
 }

@@ -5,9 +5,11 @@ mod create;
 mod doctor;
 mod exec;
 mod fork;
+mod image;
 mod kill;
 mod logs;
 mod ls;
+mod pool;
 mod preview;
 mod ps;
 mod rm;
@@ -48,6 +50,8 @@ pub enum Command {
     Stop(stop::Stop),
     Rm(rm::Rm),
     Snapshot(snapshot::Snapshot),
+    Image(image::Image),
+    Pool(pool::Pool),
 }
 
 impl Command {
@@ -79,6 +83,8 @@ impl Command {
             Self::Stop(command) => command.execute().await,
             Self::Rm(command) => command.execute().await,
             Self::Snapshot(command) => command.execute().await,
+            Self::Image(command) => command.execute().await,
+            Self::Pool(command) => command.execute().await,
         }
         .map(|()| 0)
     }

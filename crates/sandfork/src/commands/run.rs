@@ -2,9 +2,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use sandfork_api::{Code, CreateSandbox, Exec};
+use sandfork_api::{Code, CreateSandbox, Exec, Image};
 use sandfork_client::Client;
+use sandfork_core::Config;
 
+use super::image::ImageChoice;
 use crate::host::{self, Host};
 use crate::interrupt::{Interrupted, Interrupts};
 use crate::options::{Connection, Process, Size};
@@ -19,12 +21,18 @@ const WORKSPACE: &str = "/workspace";
 #[derive(Args)]
 #[command(after_help = "Examples:
   sandfork run -- python3 -c 'print(6 * 7)'
+  sandfork run --image node:26 -- node --version
   sandfork run --copy . --memory 2048 -- python3 -m unittest
   sandfork run --user user --timeout 60 -- bash < script.sh")]
 pub struct Run {
     /// Copy this directory to /workspace, and start there. Nothing is copied back
     #[arg(long, value_name = "DIR")]
     copy: Option<PathBuf>,
+    #[command(flatten)]
+    image: ImageChoice,
+    /// Ask the registry what the image's tag means now, even if an earlier run has pulled it
+    #[arg(long, requires = "image", conflicts_with = "url")]
+    pull: bool,
     #[command(flatten)]
     size: Size,
     #[command(flatten)]
@@ -44,12 +52,15 @@ impl Run {
             let cwd = exec.cwd.map_or(WORKSPACE.into(), |cwd| Path::new(WORKSPACE).join(cwd));
             exec.cwd = Some(cwd.display().to_string());
         }
-        let settings = CreateSandbox { ephemeral: Some(true), ..self.size.settings() };
+        let mut settings = CreateSandbox { ephemeral: Some(true), ..self.size.settings() };
         let mut interrupts = Interrupts::catch()?;
 
         if self.connection.url.is_none() {
-            let core = interrupts.abandon(host::open(self.host.private_config()?)).await?;
+            let (boot_default, pull_always) = (self.image.is_default(), self.pull);
+            let config = Config { boot_default, pull_always, ..self.host.private_config()? };
+            let core = interrupts.abandon(host::open(config)).await?;
             return host::lend(core, async |client| {
+                adopt(interrupts.abandon(self.image.obtain(client)).await?, &mut settings, &mut exec);
                 let id = interrupts.abandon(async { Ok(client.create(&settings).await?) }).await?;
                 work(client, &id, copy, &exec, &mut interrupts).await
             })
@@ -57,6 +68,7 @@ impl Run {
         }
 
         let client = self.connection.client()?;
+        adopt(interrupts.abandon(self.image.obtain(&client)).await?, &mut settings, &mut exec);
         let mut creating = std::pin::pin!(async { Ok(client.create(&settings).await?) });
         let (id, outcome) = match interrupts.abandon(&mut creating).await {
             Ok(id) => (id.clone(), work(&client, &id, copy, &exec, &mut interrupts).await),
@@ -71,6 +83,14 @@ impl Run {
             _ => {}
         }
         outcome
+    }
+}
+
+/// The image's user is spelt out, so that a copy can be given to that user.
+fn adopt(image: Option<Image>, settings: &mut CreateSandbox, exec: &mut Exec) {
+    if let Some(image) = image {
+        settings.image_id = Some(image.id);
+        exec.user = exec.user.take().or(image.user);
     }
 }
 
@@ -91,8 +111,8 @@ async fn fill_workspace(client: &Client, id: &str, dir: &Path, owner: Option<&st
     archive::send(client, dir, id, WORKSPACE).await?;
     if let Some(owner) = owner {
         let args = ["-R", "--", owner, WORKSPACE].map(str::to_owned).into();
-        let output =
-            client.exec(id, &Exec { command: "chown".into(), args: Some(args), ..Exec::default() }).await?;
+        let chown = Exec { command: "chown".into(), args: Some(args), user: Some("0".into()), ..Exec::default() };
+        let output = client.exec(id, &chown).await?;
         ensure!(output.exit.exit_code == 0, "cannot give {WORKSPACE} to {owner}: {}", output.stderr.trim());
     }
     Ok(())

@@ -4,6 +4,7 @@ mod daemon;
 mod exec;
 mod files;
 mod images;
+mod mounts;
 mod pools;
 mod processes;
 mod sandboxes;
@@ -67,6 +68,8 @@ pub fn router(core: Core, previews: Arc<Previews>, auth_enabled: bool) -> Router
         .route("/sandboxes/{key}/remove", post(files::remove))
         .route("/sandboxes/{key}/files", get(transfer::download).put(transfer::upload))
         .route("/sandboxes/{key}/archive", get(transfer::pack).put(transfer::unpack))
+        .route("/sandboxes/{key}/mounts", get(mounts::list).post(mounts::add))
+        .route("/sandboxes/{key}/mounts/{id}", delete(mounts::delete))
         .route("/snapshots", get(snapshots::list))
         .route("/snapshots/import", post(snapshots::import))
         .route("/snapshots/{id}", delete(snapshots::delete))
