@@ -7,6 +7,8 @@ import pytest
 import sandkiln
 from sandkiln import SandkilnApiError
 
+from harness.images import tool
+
 
 class Blocking:
     """Runs each coroutine of the async client to its end."""
@@ -122,3 +124,24 @@ def test_settings_that_do_not_work_yet_are_refused(client):
         error = refusal(client.create, **options)
         assert error.status == 400
         assert field in error.message
+
+
+@pytest.mark.parametrize(
+    ("images", "pools"),
+    [(sandkiln.Image, sandkiln.Pool), (Blocking(sandkiln.AsyncImage), Blocking(sandkiln.AsyncPool))],
+    ids=["sync", "async"],
+)
+def test_images_and_pools(api, images, pools, monkeypatch, tmp_path):
+    monkeypatch.setenv("SANDKILN_DAEMON_URL", api.url)
+    tool("/sbin/mke2fs", "-q", "-t", "ext4", tmp_path / "root.ext4", "16M")
+    image = images.register("empty", str(tmp_path / "root.ext4"))
+    assert (image.size_mib, image.in_use_by) == (16, None)
+    assert image in images.list()
+    pool = pools.create("a pool", image_id="empty", vcpu_count=1, max_count=2)
+    assert pool == sandkiln.PoolInfo("a pool", "empty", 1, 512, 0, 2, 0, 0)
+    assert pool in pools.list()
+    assert refusal(images.delete, "empty").status == 409
+
+    pools.delete("a%20pool")
+    images.delete("empty")
+    assert refusal(sandkiln.Sandbox.create, image_id="empty").message == "image not found: empty"

@@ -108,6 +108,12 @@ class Api:
     def checkpoints(self, **query: Any) -> dict[str, Any]:
         return by_id(self.call("GET", "/snapshots/history", **query)["checkpoints"])
 
+    def images(self) -> dict[str, Any]:
+        return by_id(self.call("GET", "/images")["images"])
+
+    def pools(self) -> dict[str, Any]:
+        return by_id(self.call("GET", "/pools")["pools"])
+
     def delete_everything(self, except_for: frozenset[str] = frozenset()) -> None:
         shelves = [
             (self.sandboxes, "/sandboxes/{}?keep=false"),

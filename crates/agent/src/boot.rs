@@ -73,7 +73,7 @@ fn switch_root() -> Result<File> {
     mount("overlay", "/new", "overlay", MountFlags::NOATIME, &layers)?;
     for kept in ["/dev", "/proc", "/sys"] {
         let target = format!("/new{kept}");
-        fs::create_dir_all(&target)?;
+        fs::create_dir_all(&target).with_context(|| format!("make {kept} a directory"))?;
         mount_move(kept, &target)?;
     }
     let image = File::open("/image")?;
@@ -128,7 +128,7 @@ fn furnish(image: &File) -> Result<()> {
     if fs::read_to_string("/etc/hostname").is_ok_and(|name| name.trim() == HOSTNAME) {
         return Ok(());
     }
-    fs::create_dir_all("/etc")?;
+    fs::create_dir_all("/etc").context("make /etc a directory")?;
     let hosts =
         format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n");
     for (path, content) in [("/etc/hosts", hosts), ("/etc/hostname", format!("{HOSTNAME}\n"))] {

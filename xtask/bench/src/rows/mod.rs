@@ -7,6 +7,7 @@ mod create;
 mod exec;
 mod files;
 mod fork;
+mod import;
 mod peer;
 mod ports;
 mod resume;
@@ -60,6 +61,7 @@ const ROWS: &[Row] = rows! {
     "fork-many" => fork::many,
     "fork-heavy" => fork::heavy,
     "fork-memory" => fork::idle_memory,
+    "import" => import::against_tar,
     "peer-runsc" => peer::runsc,
     "peer-microsandbox" => peer::microsandbox,
 };
