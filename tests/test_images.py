@@ -175,7 +175,7 @@ def test_a_guest_sees_the_tree_that_umoci_unpacks(guest, home):
     assert sorted(seen) == sorted(expected)
     assert guest.sh("find /data/opaque /data/real /data/own | sort", user="root").split() == [
         f"/data/{name}"
-        for name in "opaque opaque/kept opaque/kept/new opaque/new own real real/one real/two".split()
+        for name in ["opaque", "opaque/kept", "opaque/kept/new", "opaque/new", "own", "real", "real/one", "real/two"]
     ]
     assert guest.sh("probe /data/marked user.note") == "an xattr"
     assert guest.sh("stat -c '%u:%g %a' /run/app; cat /run/app/note") == "1234:1235 2775\nfrom the image"

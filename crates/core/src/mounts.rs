@@ -29,7 +29,8 @@ impl Core {
         check(&request)?;
         self.in_turn(sandbox, async move |guest| {
             let path = Path::new(&request.mount_path);
-            if let Some(taken) = list(&guest).await?.iter().find(|mount| Path::new(&mount.mount_path) == path) {
+            if let Some(taken) = list(&guest).await?.iter().find(|mount| Path::new(&mount.mount_path) == path)
+            {
                 return Err(Code::Conflict.because(format!("{} is already mounted", taken.mount_path)));
             }
             probe(&guest, &request).await?;
@@ -50,7 +51,8 @@ impl Core {
         let (sandbox, id) = (self.0.registry.find(key)?.id.clone(), id.to_owned());
         self.in_turn(sandbox, async move |guest| {
             let mount = list(&guest).await?.into_iter().find(|mount| mount.id == id);
-            let mount = mount.ok_or_else(|| Code::MountNotFound.because(format!("mount not found: {id:.300}")))?;
+            let mount =
+                mount.ok_or_else(|| Code::MountNotFound.because(format!("mount not found: {id:.300}")))?;
             if fusermount(&guest, "-u", &mount.mount_path).await? {
                 let _ = tokio::time::timeout(PATIENCE, last_words(&guest, &id)).await;
             } else if !fusermount(&guest, "-uz", &mount.mount_path).await? {
@@ -86,7 +88,9 @@ fn check(request: &CreateMount) -> Result<()> {
         ("mount_path", mount_path),
     ] {
         if text.is_empty() || text.len() > MAX_FIELD_BYTES || text.contains(char::is_control) {
-            return validate::invalid(format!("{field} must be 1 to {MAX_FIELD_BYTES} bytes, without control characters"));
+            return validate::invalid(format!(
+                "{field} must be 1 to {MAX_FIELD_BYTES} bytes, without control characters"
+            ));
         }
     }
     if !mount_path.starts_with('/') {
@@ -95,18 +99,29 @@ fn check(request: &CreateMount) -> Result<()> {
     match endpoint.split_once("://") {
         // Whatever is in it gets listed.
         Some(("http" | "https", rest)) if !rest.contains('@') => Ok(()),
-        _ => validate::invalid("endpoint must be an http:// or https:// URL without credentials in it".into()),
+        _ => {
+            validate::invalid("endpoint must be an http:// or https:// URL without credentials in it".into())
+        }
     }
 }
 
 fn as_root(command: &str, args: Vec<String>) -> Exec {
-    Exec { command: command.into(), args: Some(args), user: Some("0".into()), cwd: Some("/".into()), ..Exec::default() }
+    Exec {
+        command: command.into(),
+        args: Some(args),
+        user: Some("0".into()),
+        cwd: Some("/".into()),
+        ..Exec::default()
+    }
 }
 
 fn rclone(request: &CreateMount, args: &[&str]) -> Exec {
     let endpoint = format!("--s3-endpoint={}", request.endpoint);
     let fixed = [&endpoint, "--s3-provider=Other", "--s3-no-check-bucket", "--config=/dev/null"];
-    let env = [("RCLONE_S3_ACCESS_KEY_ID", &request.access_key), ("RCLONE_S3_SECRET_ACCESS_KEY", &request.secret_key)];
+    let env = [
+        ("RCLONE_S3_ACCESS_KEY_ID", &request.access_key),
+        ("RCLONE_S3_SECRET_ACCESS_KEY", &request.secret_key),
+    ];
     Exec {
         env: Some(env.map(|(name, value)| (name.into(), value.clone())).into()),
         ..as_root(RCLONE, args.iter().chain(&fixed).map(|&arg| arg.into()).collect())
@@ -115,23 +130,29 @@ fn rclone(request: &CreateMount, args: &[&str]) -> Exec {
 
 /// A server's error may quote a key.
 fn failure(request: &CreateMount, output: &str) -> sandfork_api::Error {
-    let output = output.replace(&request.secret_key, "[secret_key]").replace(&request.access_key, "[access_key]");
+    let output =
+        output.replace(&request.secret_key, "[secret_key]").replace(&request.access_key, "[access_key]");
     // Each of rclone's messages begins with the date, and may go on for several lines.
     let mut lines: Vec<_> = output.lines().map(str::trim).collect();
     let last = lines.iter().rposition(|line| line.starts_with("20")).unwrap_or(0);
     let why = lines.split_off(last).join(" ");
-    Code::GuestError.because(format!("cannot mount {}: rclone said {why:.MAX_COMPLAINT_CHARS$?}", request.bucket))
+    Code::GuestError
+        .because(format!("cannot mount {}: rclone said {why:.MAX_COMPLAINT_CHARS$?}", request.bucket))
 }
 
 /// rclone mounts without asking the server anything. Listing a prefix that nothing has is quick in any bucket.
 async fn probe(guest: &Guest, request: &CreateMount) -> Result<()> {
     let nothing = format!("{REMOTE}{}/{}/", request.bucket, new_id());
     let args = ["lsf", &nothing, "--retries=1", "--low-level-retries=1", "--contimeout=15s", "--timeout=30s"];
-    let output = guest.exec(Exec { timeout_secs: Some(PATIENCE.as_secs()), ..rclone(request, &args) }).await?;
+    let output =
+        guest.exec(Exec { timeout_secs: Some(PATIENCE.as_secs()), ..rclone(request, &args) }).await?;
     match output.exit.exit_code {
         0 => Ok(()),
-        NOT_FOUND => Err(Code::GuestError.because("mounting a bucket needs rclone and fuse3, and this sandbox has no rclone")),
-        _ if output.exit.timed_out => Err(Code::GuestError.because(format!("{} did not answer", request.endpoint))),
+        NOT_FOUND => Err(Code::GuestError
+            .because("mounting a bucket needs rclone and fuse3, and this sandbox has no rclone")),
+        _ if output.exit.timed_out => {
+            Err(Code::GuestError.because(format!("{} did not answer", request.endpoint)))
+        }
         _ => Err(failure(request, &output.stderr)),
     }
 }
@@ -141,7 +162,8 @@ async fn start(guest: &Guest, request: &CreateMount) -> Result<Mount> {
     let read_only = format!("--read-only={}", request.read_only.unwrap_or_default());
     // Without the cache a file can only be written from start to end. Its upload starts as it is closed.
     let cache = ["--vfs-cache-mode=writes", "--vfs-write-back=0s", "--dir-cache-time=10s"];
-    let args = [&["mount", &remote, &request.mount_path, &device, &read_only, "--allow-other"][..], &cache].concat();
+    let args =
+        [&["mount", &remote, &request.mount_path, &device, &read_only, "--allow-other"][..], &cache].concat();
     let id = guest.start(rclone(request, &args)).await?;
     let mounted = async {
         loop {
@@ -178,7 +200,8 @@ async fn last_words(guest: &Guest, id: &str) -> Result<String> {
 
 async fn list(guest: &Guest) -> Result<Vec<Mount>> {
     let table = String::from_utf8_lossy_owned(guest.read_file("/proc/self/mounts".into()).await?);
-    let devices: std::collections::HashSet<_> = table.lines().filter_map(|line| line.split(' ').next()).collect();
+    let devices: std::collections::HashSet<_> =
+        table.lines().filter_map(|line| line.split(' ').next()).collect();
     let mount = |process: Process| {
         let flag = |name: &str| process.args.iter().find_map(|arg| arg.strip_prefix(name));
         let [_, remote, mount_path, ..] = &process.args[..] else { return None };

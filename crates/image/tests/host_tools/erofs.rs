@@ -314,3 +314,73 @@ fn bad_entries_are_refused_with_their_cause() {
         assert!(message.contains(cause), "{message:?} lacks {cause:?}");
     }
 }
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Change {
+    File,
+    Directory,
+    Whiteout,
+    Opaque,
+}
+
+fn layer() -> impl Strategy<Value = Vec<(PathBuf, Change)>> {
+    let path = vec(prop::sample::select(&["a", "b"][..]), 1..4).prop_map(PathBuf::from_iter);
+    let change =
+        prop::sample::select(&[Change::File, Change::Directory, Change::Whiteout, Change::Opaque][..]);
+    vec((path, change), 0..8).prop_map(|mut changes: Vec<(PathBuf, Change)>| {
+        let files: Vec<_> =
+            changes.iter().filter(|each| each.1 == Change::File).map(|each| each.0.clone()).collect();
+        // No tool writes a layer that has both a file and something inside it.
+        changes.retain(|(path, change)| {
+            files.iter().all(|file| !path.starts_with(file) || (path == file && *change != Change::Opaque))
+        });
+        changes
+    })
+}
+
+/// As the OCI specification words it: whiteouts come first, wherever they are in the layer.
+fn stack(tree: &mut BTreeMap<PathBuf, Content>, layer: &[(PathBuf, Change)], number: u8) {
+    for (path, change) in layer {
+        match change {
+            Change::Whiteout => tree.retain(|old, _| !old.starts_with(path)),
+            Change::Opaque => tree.retain(|old, _| !old.starts_with(path) || old == path),
+            Change::File | Change::Directory => {}
+        }
+    }
+    for (path, change) in layer.iter().filter(|each| each.1 != Change::Whiteout) {
+        let directories = path.ancestors().filter(|path| !path.is_empty());
+        tree.extend(directories.map(|path| (path.to_owned(), Content::Directory)));
+        if *change == Change::File {
+            tree.retain(|old, _| !old.starts_with(path));
+            tree.insert(path.clone(), Content::File(vec![number]));
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn layers_stack_whatever_the_order_of_their_whiteouts(layers in vec(layer(), 1..4)) {
+        let (image, mut expected) = (NamedTempFile::new().unwrap(), BTreeMap::new());
+        let mut writer = Writer::new(image.as_file());
+        for (layer, number) in layers.iter().zip(0..) {
+            let mut tar = Builder::new(Vec::new());
+            for (path, change) in layer {
+                let hidden = format!(".wh.{}", path.file_name().unwrap().display());
+                let (entry_type, path, content) = match change {
+                    Change::File => (EntryType::Regular, path.clone(), &[number][..]),
+                    Change::Directory => (EntryType::Directory, path.clone(), &[][..]),
+                    Change::Whiteout => (EntryType::Regular, path.with_file_name(hidden), &[][..]),
+                    Change::Opaque => (EntryType::Regular, path.join(".wh..wh..opq"), &[][..]),
+                };
+                tar.append_data(&mut header(entry_type, content.len() as u64), path, content).unwrap();
+            }
+            writer.append_tar(&tar.into_inner().unwrap()[..]).unwrap();
+            stack(&mut expected, layer, number);
+        }
+        writer.finish().unwrap();
+        let found: BTreeMap<_, _> = extract(&image).into_iter().map(|(path, node)| (path, node.content)).collect();
+        prop_assert_eq!(found, expected);
+    }
+}

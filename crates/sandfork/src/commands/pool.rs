@@ -61,7 +61,15 @@ impl Pool {
             Verb::Create { id, warm: warm_count, max: max_count, image, size } => {
                 let image_id = image.obtain(&client).await?.map(|image| image.id);
                 let CreateSandbox { vcpu_count, mem_size_mib, disk_size_mib, .. } = size.settings();
-                let pool = CreatePool { id, warm_count, image_id, vcpu_count, mem_size_mib, disk_size_mib, max_count };
+                let pool = CreatePool {
+                    id,
+                    warm_count,
+                    image_id,
+                    vcpu_count,
+                    mem_size_mib,
+                    disk_size_mib,
+                    max_count,
+                };
                 output::line(client.add_pool(&pool).await?.id)
             }
             Verb::Ls { json, quiet } => list(&client, json, quiet).await,

@@ -111,7 +111,8 @@ async fn fill_workspace(client: &Client, id: &str, dir: &Path, owner: Option<&st
     archive::send(client, dir, id, WORKSPACE).await?;
     if let Some(owner) = owner {
         let args = ["-R", "--", owner, WORKSPACE].map(str::to_owned).into();
-        let chown = Exec { command: "chown".into(), args: Some(args), user: Some("0".into()), ..Exec::default() };
+        let chown =
+            Exec { command: "chown".into(), args: Some(args), user: Some("0".into()), ..Exec::default() };
         let output = client.exec(id, &chown).await?;
         ensure!(output.exit.exit_code == 0, "cannot give {WORKSPACE} to {owner}: {}", output.stderr.trim());
     }

@@ -132,7 +132,7 @@ pub async fn bulk(bench: &Bench) -> Findings {
     ])
 }
 
-fn peak_mib(daemon: &Daemon) -> Result<f64> {
+pub(super) fn peak_mib(daemon: &Daemon) -> Result<f64> {
     let status = fs::read_to_string(daemon.proc_path("status"))?;
     let kib = status.lines().find_map(|line| line.strip_circumfix("VmHWM:", "kB")).context("no VmHWM")?;
     Ok(kib.trim().parse::<f64>()? / 1024.0)

@@ -81,7 +81,9 @@ impl Image {
                 (Wanted(CreateImage { snapshot_id: Some(snapshot), ..CreateImage::default() }), Some(id))
             }
             Verb::Ls { json, quiet } => return list(&client, json, quiet).await,
-            Verb::Rm { images } => return for_each(&images, async |id| Ok(client.delete_image(id).await?)).await,
+            Verb::Rm { images } => {
+                return for_each(&images, async |id| Ok(client.delete_image(id).await?)).await;
+            }
         };
         let wanted = Wanted(CreateImage { id: id.unwrap_or(request.id), ..request });
         output::line(wanted.add(&client).await?.id)

@@ -96,11 +96,14 @@ impl Wanted {
             (None, None) => {}
         }
         let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
-        let bar = ProgressBar::new(0).with_style(style.expect("a valid template")).with_finish(ProgressFinish::AndClear);
+        let bar = ProgressBar::new(0)
+            .with_style(style.expect("a valid template"))
+            .with_finish(ProgressFinish::AndClear);
         loop {
             if !bar.is_hidden()
                 && let Ok(list) = client.images().await
-                && let Some(import) = list.imports.iter().find(|import| import.id == self.0.id && import.total_bytes > 0)
+                && let Some(import) =
+                    list.imports.iter().find(|import| import.id == self.0.id && import.total_bytes > 0)
             {
                 bar.set_length(import.total_bytes);
                 bar.set_position(import.done_bytes);
