@@ -1,8 +1,6 @@
 """Previews in a real Chromium: a hostile page, and a real dev server."""
 
 import shutil
-import subprocess
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -117,16 +115,11 @@ def test_a_hostile_page_reaches_neither_the_api_nor_another_preview(daemon, brow
 
 
 def test_vite_loads_and_hot_reloads(api, cli, browser):
-    node = shutil.which("node")
-    if not node or not (VITE_APP / "node_modules").exists():
+    if not shutil.which("node") or not (VITE_APP / "node_modules").exists():
         pytest.skip("it needs Node.js, and `npm install` in tests/vite")
     box = api.create(mem_size_mib=1024)
     cli("cp", VITE_APP, f"{box.id}:/app")
-    cli("cp", Path(node).resolve(), f"{box.id}:/usr/local/bin/node")
-    for line in subprocess.check_output(["ldd", node], text=True).splitlines():
-        if "libatomic" in line:
-            box.write("/usr/lib/x86_64-linux-gnu/libatomic.so.1", Path(line.split()[2]).read_bytes())
-    assert int(box.sh("node --version").removeprefix("v").split(".")[0]) >= 26
+    box.install_node()
     process = box.call("exec-stream", command="node", args=["node_modules/vite/bin/vite.js"], cwd="/app")[
         "id"
     ]

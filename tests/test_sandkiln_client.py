@@ -111,14 +111,3 @@ def test_a_name_outlives_a_stop(client):
     assert back.id != sandbox.id
     assert back.read_file("/root/note") == b"kept"
     assert [each.id for each in client.list(tags={"kind": "cat"})] == [back.id]
-
-
-def test_settings_that_do_not_work_yet_are_refused(client):
-    for field, options in {
-        "drives": {"drives": [sandkiln.DriveAttachment("d")]},
-        "rate_limit": {"rate_limit_ops_per_sec": 1},
-        "egress": {"egress_mode": "deny_all"},
-    }.items():
-        error = refusal(client.create, **options)
-        assert error.status == 400
-        assert field in error.message

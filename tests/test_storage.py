@@ -3,7 +3,7 @@
 import os
 import random
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -38,9 +38,12 @@ def test_an_archive_moves_a_snapshot_to_a_daemon_that_shares_nothing(api, new_da
 
 def flip_bits(path):
     """One in every page that holds anything, since a file may have holes that nothing reads."""
-    with path.open("r+b") as file:
+    # Seeking for data past the last of it fails.
+    with path.open("r+b") as file, suppress(OSError):
         offset = 0
-        while page := os.pread(file.fileno(), 4096, offset):
+        while True:
+            offset = os.lseek(file.fileno(), offset, os.SEEK_DATA)
+            page = os.pread(file.fileno(), 4096, offset)
             if page.strip(b"\0"):
                 os.pwrite(file.fileno(), bytes([page[-1] ^ 1]), offset + len(page) - 1)
             offset += 4096

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import base64
+import shutil
+import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.host import SLOW
@@ -62,6 +65,16 @@ class Box:
 
     def is_running(self, pattern: str) -> bool:
         return self.call("exec", command="pgrep", args=["-f", pattern])["exit_code"] == 0
+
+    def install_node(self) -> None:
+        """Copies the host's."""
+        node = Path(shutil.which("node")).resolve()
+        self.api.call("PUT", f"{self.route}/files", data=node.read_bytes(), path="/usr/local/bin/node")
+        for line in subprocess.check_output(["ldd", node], text=True).splitlines():
+            if "libatomic" in line:
+                self.write("/usr/lib/x86_64-linux-gnu/libatomic.so.1", Path(line.split()[2]).read_bytes())
+        version = self.sh("chmod +x /usr/local/bin/node; node --version")
+        assert int(version.removeprefix("v").split(".")[0]) >= 26
 
     def start_counter(self, at: int = 0) -> Box:
         self.sh(COUNTER)

@@ -2,13 +2,11 @@
 
 use std::ffi::{CStr, CString};
 use std::fs::{self, File, Permissions};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use rustix::mount::{MountFlags, mount_move};
-use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 /// The same in every sandbox, so that a fork does not change it under running programs.
@@ -22,7 +20,7 @@ pub fn boot() -> Result<()> {
     load_drivers()?;
     switch_root()?;
     furnish()?;
-    raise_loopback().context("bring up the loopback interface")?;
+    crate::network::bring_up().context("bring up the network")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(16384), maximum: Some(1 << 20) })?;
     // SAFETY: no other thread exists yet. PID 1 is immune to default actions, and children inherit this one.
     // Buffers come and go at a high rate; returning them to the kernel each time would fault them in anew.
@@ -103,24 +101,13 @@ fn furnish() -> Result<()> {
     fs::create_dir_all("/etc")?;
     let hosts =
         format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n");
-    for (path, content) in [("/etc/hosts", hosts), ("/etc/hostname", format!("{HOSTNAME}\n"))] {
+    let resolver = format!("nameserver {}\n", sandfork_protocol::network::GATEWAY);
+    for (path, content) in
+        [("/etc/hosts", hosts), ("/etc/resolv.conf", resolver), ("/etc/hostname", format!("{HOSTNAME}\n"))]
+    {
         // In an image these may be dangling links.
         let _ = fs::remove_file(path);
         fs::write(path, content).with_context(|| format!("write {path}"))?;
-    }
-    Ok(())
-}
-
-fn raise_loopback() -> Result<()> {
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: i16::try_from(libc::IFF_UP)? },
-    };
-    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    // SAFETY: this ioctl reads one `ifreq`, which lives across the call.
-    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) } < 0 {
-        return Err(std::io::Error::last_os_error().into());
     }
     Ok(())
 }

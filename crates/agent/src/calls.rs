@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::mem::DropGuard;
 use std::rc::Rc;
 
-use sandfork_protocol::{Call, CallError, FailureKind, Reply, Request};
+use sandfork_protocol::{Call, CallError, Failure, FailureKind, Reply, Request};
 
-use crate::{Agent, files, ports, process, renew};
+use crate::{Agent, drives, files, ports, process, renew, trust};
 
 /// Gives the memory of a crowd of calls back to the guest when the crowd has gone.
 #[derive(Default)]
@@ -45,6 +45,13 @@ pub async fn answer(agent: Rc<Agent>, mut call: Call) -> Result<(), CallError> {
         Request::Ping => Ok(()),
         Request::Freeze { sync_disks } => renew::freeze(processes.cgroups(), sync_disks).await,
         Request::Renew(renewal) => renew::renew(processes.cgroups(), &renewal),
+        Request::Trust { certificates } => {
+            let add = move |_: &mut _| {
+                trust::add(&certificates).map_err(|error| Failure::os("add authorities", error))
+            };
+            return files::answer(call, add).await;
+        }
+        Request::SetUpDrives(drives) => return files::answer(call, move |_| drives::set_up(&drives)).await,
         Request::Signal { process, signal } => processes.signal(process, signal),
         Request::Exec { process, spawn, output_limit, kill_on_close } => {
             return process::exec(processes, call, process, spawn, output_limit, kill_on_close).await;

@@ -4,12 +4,15 @@
 mod affinity;
 mod boot;
 mod calls;
+mod drives;
 mod files;
 mod link;
+mod network;
 mod ports;
 mod process;
 mod renew;
 mod serial;
+mod trust;
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;

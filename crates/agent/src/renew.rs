@@ -1,5 +1,6 @@
 //! Before a capture and after every start.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use rustix::time::{ClockId, clock_settime};
 use sandfork_protocol::{Failure, Renewal, Reply};
 
+use crate::drives;
 use crate::files::open_regular;
 use crate::process::Cgroups;
 
@@ -19,6 +21,10 @@ const METADATA: &str = "/run/sandfork/metadata.json";
 const MAX_PADDED: usize = 1 << 20;
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+thread_local! {
+    static FROZEN_DRIVES: RefCell<Vec<drives::Frozen>> = RefCell::default();
+}
 
 pub async fn freeze(cgroups: &Cgroups, sync_disks: bool) -> Reply<()> {
     cgroups.set_frozen(true).map_err(|error| Failure::os("freeze", error))?;
@@ -33,8 +39,14 @@ pub async fn freeze(cgroups: &Cgroups, sync_disks: bool) -> Reply<()> {
     }
     if sync_disks {
         // A frozen FUSE server would hold a sync up for good.
-        let _ = tokio::time::timeout(Duration::from_secs(20), tokio::task::spawn_blocking(rustix::fs::sync))
-            .await;
+        let syncing = tokio::task::spawn_blocking(|| {
+            let drives = drives::freeze_all();
+            rustix::fs::sync();
+            drives
+        });
+        if let Ok(Ok(drives)) = tokio::time::timeout(Duration::from_secs(20), syncing).await {
+            FROZEN_DRIVES.with_borrow_mut(|frozen| frozen.extend(drives));
+        }
     }
     Ok(())
 }
@@ -54,6 +66,7 @@ pub fn renew(cgroups: &Cgroups, renewal: &Renewal) -> Reply<()> {
         let _ = write_metadata(metadata);
     }
     if renewal.thaw {
+        FROZEN_DRIVES.take();
         cgroups.set_frozen(false).map_err(|error| Failure::os("thaw", error))?;
     }
     Ok(())

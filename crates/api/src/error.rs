@@ -28,6 +28,7 @@ pub enum Code {
     SandboxNotFound,
     SnapshotNotFound,
     ImageNotFound,
+    DriveNotFound,
     PoolNotFound,
     MountNotFound,
     ProcessNotFound,
@@ -68,6 +69,7 @@ impl Code {
             | Self::SandboxNotFound
             | Self::SnapshotNotFound
             | Self::ImageNotFound
+            | Self::DriveNotFound
             | Self::PoolNotFound
             | Self::MountNotFound
             | Self::ProcessNotFound => 404,

@@ -3,11 +3,13 @@
 //! Requests refuse unknown fields, so a mistyped setting is never ignored. Replies always carry their
 //! nullable keys, because sandkiln's clients index them directly.
 
+mod drives;
 mod error;
 mod exec;
 mod file_calls;
 mod files;
 mod images;
+mod network;
 mod pools;
 mod sandbox;
 mod snapshot;
@@ -15,11 +17,13 @@ mod socket;
 mod status;
 mod streams;
 
+pub use drives::*;
 pub use error::*;
 pub use exec::*;
 pub use file_calls::*;
 pub use files::*;
 pub use images::*;
+pub use network::*;
 pub use pools::*;
 pub use sandbox::*;
 pub use snapshot::*;

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::Map;
+use crate::{AttachDrive, Egress, Map, RateLimit, Secret};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -15,6 +15,10 @@ pub struct CreateSandbox {
     pub idle_suspend_secs: Option<u32>,
     pub ttl_secs: Option<u32>,
     pub ephemeral: Option<bool>,
+    pub drives: Option<Vec<AttachDrive>>,
+    pub rate_limit: Option<RateLimit>,
+    pub egress: Option<Egress>,
+    pub secrets: Option<Vec<Secret>>,
 }
 
 /// An absent field stays as it is; `null` switches a timer off.
@@ -85,6 +89,8 @@ pub struct Sandbox {
     pub idle_suspend_secs: Option<u32>,
     pub ttl_secs: Option<u32>,
     pub expires_at_unix: Option<u64>,
+    pub drives: Vec<AttachDrive>,
+    pub rate_limit: Option<RateLimit>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -2,8 +2,10 @@
 //!
 //! Wherever a method takes a `key`, it is a sandbox's id or name.
 
+mod drives;
 mod error;
 mod files;
+mod network;
 mod process;
 mod sandboxes;
 mod snapshots;

@@ -1,21 +1,25 @@
 //! New sandboxes, from a template or a snapshot. However many are asked for, all start or none does.
 
 use std::mem::DropGuard;
+use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use sandfork_api::{Code, CreateSandbox, EventKind, FoundOrCreated, Origin, Result};
+use sandfork_engine::Shape;
+use sandfork_net::Network;
 use sandfork_store::{Answer, Capture, Durability, Records, SandboxRecord, Settings};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::OwnedSemaphorePermit;
 
+use crate::drives::has_writer;
 use crate::errors::Coded;
 use crate::locks::Kind;
 use crate::machine::{Machine, interrupted};
 use crate::registry::Holder;
 use crate::sandbox::{Owner, Running, expiry, metadata};
-use crate::{Core, crash, host, new_id, since_epoch, validate};
+use crate::{Core, crash, host, network, new_id, since_epoch, validate};
 
 /// A further change that is recorded in the same transaction as the new sandboxes.
 pub type Also = Box<dyn FnOnce(&Records<'_>) -> anyhow::Result<()> + Send>;
@@ -76,17 +80,23 @@ impl Core {
     async fn create_anew(&self, request: CreateSandbox, unanswered: Unanswered) -> Result<String> {
         let (began, config) = (Instant::now(), &self.0.config);
         let image = self.0.images.find(request.image_id.as_deref())?;
-        let shape = image.shape(config, &request)?;
+        let drives = request.drives.clone().unwrap_or_default();
+        let shape = Shape { drives: self.drive_slots(&drives).await?, ..image.shape(config, &request)? };
         let settings = Settings {
             tags: request.tags.unwrap_or_default(),
             env: request.env.unwrap_or_default(),
             idle_suspend_secs: request.idle_suspend_secs.or(config.idle_suspend_secs),
             ttl_secs: request.ttl_secs,
             ephemeral: request.ephemeral.unwrap_or_default(),
+            drives,
+            rate_limit: request.rate_limit,
+            egress: request.egress.unwrap_or_default(),
             ..Settings::default()
         };
-        let settings = image.under(settings);
+        let mut settings = image.under(settings);
+        network::add_secrets(&mut settings, request.secrets.unwrap_or_default())?;
         validate::settings(&settings)?;
+        self.0.host.network(&settings)?;
         request.name.iter().try_for_each(|name| self.0.registry.require_free(name))?;
         let id = new_id();
         let pool_key = self.take_place(&id, &image, shape).await?;
@@ -174,6 +184,8 @@ impl Core {
     pub(crate) async fn bear(&self, birth: Birth, slots: Vec<OwnedSemaphorePermit>) -> Result<()> {
         let Birth { ids, origin, name, pool_key, settings, capture, snapshot_id, unclaimed_bytes, also } =
             birth;
+        let holds = self.take_drives(&ids, &settings.drives, origin).await?;
+        let networks: Vec<_> = ids.iter().map(|_| self.0.host.network(&settings)).collect::<Result<_>>()?;
         let model = SandboxRecord {
             id: String::new(),
             name,
@@ -190,12 +202,14 @@ impl Core {
             ending: None,
         };
         let mut records: Vec<_> = ids.into_iter().map(|id| SandboxRecord { id, ..model.clone() }).collect();
-        let (machines, started) = self.start_all(&records, &capture).await;
+        let (machines, started) = self.start_all(&records, &networks, &capture).await;
         for (record, machine) in records.iter_mut().zip(&machines) {
             (record.machine, record.expires_at_ms) = (Some(machine.name()), expiry(record.settings.ttl_secs));
         }
-        // A loss of power ends the machines anyway, so only a resume, which gives a snapshot up, must be synced.
-        let durability = if origin == Origin::Resume { Durability::Synced } else { Durability::Cached };
+        // A loss of power ends the machines anyway, so a row is synced only if it gives a snapshot up, or tells
+        // the next daemon that a drive was being written.
+        let must_last = origin == Origin::Resume || has_writer(&model.settings.drives);
+        let durability = if must_last { Durability::Synced } else { Durability::Cached };
         let (rows, pinned) = (records.clone(), capture.clone());
         let write = move |records: &Records<'_>| {
             records.add_capture(&pinned)?;
@@ -218,9 +232,12 @@ impl Core {
             return Err(error);
         }
         crash::point("start.committed");
-        for ((record, machine), slot) in records.into_iter().zip(machines).zip(slots) {
+        let running = machines.into_iter().zip(slots).map(|(machine, slot)| Running { machine, slot });
+        for ((record, running), (network, drives)) in
+            records.into_iter().zip(running).zip(networks.into_iter().zip(holds))
+        {
             let id = record.id.clone();
-            Owner::spawn(self, record, capture.pin.clone(), Some(Running { machine, slot }));
+            Owner::spawn(self, record, capture.pin.clone(), Some(running), network, drives);
             self.0.host.metrics.count_birth();
             self.announce(EventKind::SandboxStarted, Some(&id), model.source_snapshot_id.as_deref());
         }
@@ -228,7 +245,12 @@ impl Core {
     }
 
     /// The machines that started, in order. After the first failure no further one is begun.
-    async fn start_all(&self, records: &[SandboxRecord], capture: &Capture) -> (Vec<Machine>, Result<()>) {
+    async fn start_all(
+        &self,
+        records: &[SandboxRecord],
+        networks: &[Arc<Network>],
+        capture: &Capture,
+    ) -> (Vec<Machine>, Result<()>) {
         let (failure, siblings) =
             (std::sync::OnceLock::new(), u32::try_from(records.len()).unwrap_or(u32::MAX));
         let start = async |index: usize| {
@@ -236,11 +258,17 @@ impl Core {
             if failure.get().is_some() {
                 return None;
             }
-            if let Some(machine) = self.claim(record, &metadata).await {
-                return Some(machine);
-            }
-            let started = Machine::start(&self.0.host, capture, siblings, metadata).await;
-            started.map_err(|error| failure.set(error)).ok()
+            let started = async {
+                let machine = match self.claim(record, &metadata).await {
+                    Some(machine) => machine,
+                    None => {
+                        Machine::start(&self.0.host, capture, record.settings.drive_ids(), siblings, metadata)
+                            .await?
+                    }
+                };
+                machine.outfitted(&record.settings, &networks[index]).await
+            };
+            started.await.map_err(|error| failure.set(error)).ok()
         };
         let starts: Vec<_> = (0..records.len()).map(&start).collect();
         let machines: Vec<_> = stream::iter(starts).buffered(host::parallelism()).collect().await;

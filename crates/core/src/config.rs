@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use crate::{EngineChoice, Role};
+use crate::{EngineChoice, Role, UplinkConfig};
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -28,6 +28,7 @@ pub struct Config {
     pub idle_suspend_secs: Option<u32>,
     pub retain_secs: Option<u64>,
     pub retain_bytes: Option<u64>,
+    pub uplink: UplinkConfig,
 }
 
 impl Config {
@@ -51,6 +52,7 @@ impl Config {
             idle_suspend_secs: None,
             retain_secs: None,
             retain_bytes: None,
+            uplink: UplinkConfig::default(),
         }
     }
 }

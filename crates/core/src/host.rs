@@ -1,11 +1,13 @@
 //! What this machine offers to guests: an engine, a jail, guest files, and room.
 
 use std::num::NonZero;
+use std::sync::Arc;
 
 use anyhow::Context;
 use sandfork_api::{Code, Result};
 use sandfork_engine::{Bundle, Installed, Plan};
 use sandfork_jail::{Cgroups, Jail};
+use sandfork_net::Uplink;
 use sandfork_store::{DataDir, GuestFiles, Manifest, Store};
 
 use crate::metrics::Metrics;
@@ -21,6 +23,7 @@ pub struct Host {
     pub jail: Jail,
     pub engine: Installed,
     pub guest: GuestFiles,
+    pub uplink: Arc<Uplink>,
     pub metrics: Metrics,
 }
 
@@ -33,6 +36,8 @@ impl Host {
     pub async fn prepare(config: &Config, progress: &Progress) -> anyhow::Result<Self> {
         let directory = DataDir::claim(&config.data_dir, config.role)?;
         let (root, engines) = (directory.root().to_owned(), directory.root().join("engines"));
+        let uplink =
+            Arc::new(Uplink::new(config.uplink.clone(), directory.state().join("authority-v1.pem"))?);
         let plan = Plan::make(config.engine, config.firecracker.as_deref(), &engines)?;
         let daemon = config.role == Role::Daemon;
         let cgroups = (daemon && config.jail).then(|| Cgroups::find().and_then(Cgroups::claim));
@@ -50,7 +55,7 @@ impl Host {
             image: directory.relative(&files.image)?,
         };
         let jail = Jail { confined: config.jail, tethered: !daemon, base: root, cgroups };
-        Ok(Self { store: Store::open(directory)?, jail, engine, guest, metrics: Metrics::new() })
+        Ok(Self { store: Store::open(directory)?, jail, engine, guest, uplink, metrics: Metrics::new() })
     }
 
     /// The engine that can load `manifest`'s memory: the one it pins, or else ours if that is the same.

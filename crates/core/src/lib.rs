@@ -7,6 +7,7 @@ mod birth;
 mod config;
 mod crash;
 mod diagnose;
+mod drives;
 mod errors;
 mod grants;
 mod guest;
@@ -17,6 +18,7 @@ mod lifecycle;
 mod locks;
 mod machine;
 mod metrics;
+mod network;
 mod pools;
 mod recover;
 mod registry;
@@ -39,6 +41,7 @@ pub use guest::*;
 use sandfork_api::{Code, Event, EventKind, Result};
 pub use sandfork_engine::EngineChoice;
 pub use sandfork_jail::run_helper_if_asked as run_jail_helper_if_asked;
+pub use sandfork_net::{Ipv4Net, Proxy, UplinkConfig, parse_cidr};
 pub use sandfork_protocol::{ByteRange, FileChange, WindowSize};
 pub use sandfork_store::{Role, Shelf};
 use tokio::sync::{Notify, Semaphore, broadcast};
@@ -61,6 +64,7 @@ struct Inner {
     templates: templates::Templates,
     images: images::Images,
     pools: pools::Pools,
+    drives: Arc<drives::Drives>,
     registry: registry::Registry,
     /// One permit for each running sandbox.
     slots: Arc<Semaphore>,
@@ -94,6 +98,7 @@ impl Core {
             templates: templates::Templates::new(host.clone(), progress)?,
             images: images::Images::new(host.guest.image.clone(), images),
             pools: pools::Pools::default(),
+            drives: Arc::default(),
             registry: registry::Registry::default(),
             slots: Arc::new(Semaphore::new(config.max_sandboxes as usize)),
             locks: locks::Locks::default(),

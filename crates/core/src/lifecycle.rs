@@ -6,6 +6,7 @@ use sandfork_api::{
 };
 
 use crate::birth::Birth;
+use crate::drives::require_forkable;
 use crate::errors::{Coded, no_sandbox};
 use crate::registry::Holder;
 use crate::sandbox::Purpose;
@@ -93,6 +94,9 @@ impl Core {
         (snapshot.settings.image_id == sandbox.record().settings.image_id).ok_or_else(|| {
             Code::Conflict.because(format!("snapshot {snapshot_id} is of another image; fork it instead"))
         })?;
+        (snapshot.settings.drives == sandbox.record().settings.drives).ok_or_else(|| {
+            Code::Conflict.because(format!("snapshot {snapshot_id} has other drives than the sandbox"))
+        })?;
         sandbox.rollback(snapshot_id.into(), pin.load().await.internal("read the snapshot")?).await
     }
 
@@ -106,6 +110,7 @@ impl Core {
         let purpose = if request.keep_snapshot == Some(true) { Purpose::Checkpoint } else { Purpose::Fork };
         self.once(once, &("fork sandbox", key.clone(), request), async move |core, unanswered| {
             let (parent, slots) = (core.0.registry.find(&key)?, core.reserve(count)?);
+            require_forkable(&parent.record().settings.drives)?;
             let (snapshot, pin) = parent.snapshot(purpose).await?;
             let forks = SandboxForks {
                 ids: (0..count).map(|_| new_id()).collect(),

@@ -1,11 +1,13 @@
 //! Picking up where the last daemon stopped, however it stopped.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandfork_api::{EndReason, SnapshotFilter};
 use sandfork_engine::Vm;
+use sandfork_net::Network;
 use sandfork_store::{Durability, Pin, SandboxRecord, Shelf};
 
 use crate::machine::Machine;
@@ -35,19 +37,16 @@ impl Core {
             }
         }
         let mut owed = 0;
-        for (record, pin, machine) in found {
+        for (record, pin, machine, network) in found {
             // What already runs is kept even under a lower limit, which then lets nothing new start.
             if machine.is_some() && self.0.slots.available_permits() == 0 {
                 self.0.slots.add_permits(1);
                 owed += 1;
             }
             let slot = machine.as_ref().map(|_| self.0.slots.clone().try_acquire_owned()).transpose()?;
-            Owner::spawn(
-                self,
-                record,
-                pin,
-                machine.zip(slot).map(|(machine, slot)| Running { machine, slot }),
-            );
+            let running = machine.zip(slot).map(|(machine, slot)| Running { machine, slot });
+            let drives = self.0.drives.hold(&record.id, &record.settings.drives);
+            Owner::spawn(self, record, pin, running, network, drives);
         }
         let slots = self.0.slots.clone();
         tokio::spawn(async move { slots.acquire_many(owed).await.map(|repaid| repaid.forget()) });
@@ -65,17 +64,29 @@ impl Core {
         &self,
         record: SandboxRecord,
         pin: Pin,
-    ) -> Result<Option<(SandboxRecord, Pin, Option<Machine>)>> {
-        let host = &self.0.host;
-        let Some(name) = &record.machine else { return Ok(Some((record, pin, None))) };
+    ) -> Result<Option<(SandboxRecord, Pin, Option<Machine>, Arc<Network>)>> {
+        let (host, settings) = (&self.0.host, &record.settings);
+        let network = host.network(settings)?;
+        let Some(name) = &record.machine else { return Ok(Some((record, pin, None, network))) };
         let detail = match pin.load().await {
-            Ok(base) => match Machine::adopt(host, &host.store.directory().vms().join(name), &base).await {
-                Some(machine) => return Ok(Some((record, pin, Some(machine)))),
+            Ok(base) => match Machine::adopt(
+                host,
+                &host.store.directory().vms().join(name),
+                &base,
+                settings,
+                &network,
+            )
+            .await
+            {
+                Some(machine) => return Ok(Some((record, pin, Some(machine), network))),
                 None => "its machine ended while no daemon ran".into(),
             },
             Err(error) if error.is::<sandfork_store::Damaged>() => format!("{error:#}"),
             Err(error) => return Err(error),
         };
+        for drive in settings.drives.iter().filter(|drive| !drive.read_only) {
+            let _ = host.store.unstamp_drive(&drive.id);
+        }
         let record = ended(&record, EndReason::OrphanedByRestart, Some(detail), None);
         host.store.transact(Durability::Synced, move |records| records.put_sandbox(&record, None)).await?;
         Ok(None)

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use sandfork_api::{EventKind, ForkSnapshot, Origin, Result, Snapshot, SnapshotFilter, SnapshotForks};
+use sandfork_engine::Shape;
 use sandfork_store::{Durability, Pin, Shelf, SnapshotRecord};
 
 use crate::birth::{Also, Birth};
@@ -80,13 +81,16 @@ impl Core {
         let Offspring { ids, origin, name, memory, also } = offspring;
         let slots = self.reserve(u32::try_from(ids.len()).unwrap_or(u32::MAX))?;
         let saved = pin.load().await.internal("read the snapshot")?;
+        let mut settings = snapshot.settings;
         let (capture, unclaimed_bytes) = if memory {
             (saved, 0)
         } else {
             let (image, disk) = (saved.manifest.guest.image.clone(), saved.manifest.disk.clone());
-            boot_and_capture(&self.0.host, saved.manifest.shape, image, disk, None, async |_| {}).await?
+            settings.drives = self.remaining_drives(settings.drives).await?;
+            let shape = Shape { drives: self.drive_slots(&settings.drives).await?, ..saved.manifest.shape };
+            boot_and_capture(&self.0.host, shape, image, disk, None, async |_| {}).await?
         };
-        let (settings, snapshot_id) = (snapshot.settings, Some(snapshot.id));
+        let snapshot_id = Some(snapshot.id);
         self.bear(
             Birth {
                 ids,

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use sandfork_api::Result;
-use sandfork_engine::Shape;
+use sandfork_engine::{DriveSlot, Shape};
 use sandfork_store::{CACHE, Capture, IMAGES, Layer};
 
 use crate::errors::Coded;
@@ -62,6 +62,11 @@ impl Templates {
     /// `root` is the file that the guest mounts, relative to the data directory.
     pub async fn get(&self, root: &str, shape: Shape) -> Result<Capture> {
         let name = format!("{}-{}x{}x{}", self.generation, shape.vcpus, shape.memory_mib, shape.disk_mib);
+        let slots = shape.drives.into_iter().flatten().map(|slot| match slot {
+            DriveSlot::Writable => "+rw".into(),
+            DriveSlot::ReadOnly { size_mib } => format!("+ro{size_mib}"),
+        });
+        let name = name + &slots.collect::<String>();
         let name =
             if root == self.host.guest.image { name } else { format!("{name}@{}", root.replace('/', "-")) };
         let slot = {

@@ -58,6 +58,7 @@ impl Core {
             imported => imported.internal("import the archive")?,
         };
         validate::settings(&record.settings)?;
+        self.0.host.network(&record.settings)?;
         // Another host's id may mean another image here.
         record.settings.image_id.take_if(|id| !self.0.images.has_root(id, &capture.manifest.guest.image));
         let (id, created_at) = (new_id(), since_epoch().as_secs());

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use sandfork_api::{Code, CreateSandbox, Map, Result};
-use sandfork_engine::Shape;
+use sandfork_engine::{NO_DRIVES, Shape};
 use sandfork_store::Settings;
 
 use crate::Config;
@@ -37,6 +37,7 @@ pub fn shape(config: &Config, request: &CreateSandbox) -> Result<Shape> {
         vcpus: request.vcpu_count.unwrap_or(config.default_vcpu_count),
         memory_mib: request.mem_size_mib.unwrap_or(config.default_mem_size_mib),
         disk_mib: request.disk_size_mib.unwrap_or(DEFAULT_DISK_MIB),
+        drives: NO_DRIVES,
     };
     allowed_shape(config, asked)
 }

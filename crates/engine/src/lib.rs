@@ -33,10 +33,11 @@ const KERNEL_PARAMETERS: &str = "console=ttyS0 quiet panic=-1 cryptomgr.notests 
     swiotlb=noforce transparent_hugepage=madvise lsm=landlock,yama rcupdate.rcu_expedited=1 noautogroup irqaffinity=0";
 
 /// Raise it when kernel parameters or devices change, so that templates boot anew.
-pub const MACHINE_REVISION: u32 = 1;
+pub const MACHINE_REVISION: u32 = 2;
 
-/// Every guest has the same one: no two ever share a network.
-const MAC_ADDRESS: &str = "06:00:00:00:00:02";
+fn mac_address() -> String {
+    sandfork_protocol::network::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":")
+}
 
 /// What cannot change once a guest has booted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -44,9 +45,32 @@ pub struct Shape {
     pub vcpus: u32,
     pub memory_mib: u32,
     pub disk_mib: u32,
+    pub drives: DriveSlots,
+}
+
+pub type DriveSlots = [Option<DriveSlot>; 8];
+pub const NO_DRIVES: DriveSlots = [None; _];
+
+/// A device for a user's drive. A guest boots with a placeholder in it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum DriveSlot {
+    Writable,
+    /// QEMU cannot tell a guest that a read-only disk has a new size.
+    ReadOnly {
+        size_mib: u32,
+    },
 }
 
 impl Shape {
+    /// The name that each drive's file and device have for the engine, and whether it is read-only.
+    fn drive_names(self) -> impl Iterator<Item = (String, bool)> {
+        self.drives
+            .into_iter()
+            .flatten()
+            .enumerate()
+            .map(|(index, slot)| (drive_name(index), slot != DriveSlot::Writable))
+    }
+
     pub fn memory_blocks(self) -> u64 {
         u64::from(self.memory_mib) << 8
     }
@@ -106,7 +130,11 @@ pub struct Launch {
     pub modules: PathBuf,
     /// A raw file, then the qcow2 layers above it. The guest writes to a disk of its own that starts as this.
     pub disk: Vec<PathBuf>,
+    /// The files for the shape's slots. A slot without one gets a placeholder.
+    pub drives: Vec<PathBuf>,
     pub origin: Origin,
+    /// Gives the guest QEMU's own user-space network in place of ours, as a baseline for benchmarks.
+    pub engines_own_network: bool,
 }
 
 pub enum Origin {
@@ -180,8 +208,22 @@ pub trait Engine: Send + Sync {
     /// Lets the machine run, whatever state a pause, a failed one or a crashed daemon left it in.
     async fn resume(&self, vm: &Vm) -> Result<()>;
 
+    /// Limits the image, the writable disk and each drive, every one by itself.
+    async fn throttle(&self, vm: &Vm, bytes_per_sec: Option<u64>, ops_per_sec: Option<u64>) -> Result<()>;
+
+    /// Tells the guest that a writable drive is not the size of its placeholder.
+    async fn announce_size(&self, vm: &Vm, drive: usize, bytes: u64) -> Result<()>;
+
     /// What the last pause reported is stored for good; the next need not report it again.
     fn forget_changes(&self, vm: &Vm, disk_layers: &[PathBuf]) -> Result<()>;
+}
+
+fn drive_name(index: usize) -> String {
+    format!("drive{index}")
+}
+
+fn throttled_disks(shape: Shape) -> impl Iterator<Item = String> {
+    ["image".into(), "disk".into()].into_iter().chain(shape.drive_names().map(|(name, _)| name))
 }
 
 /// A file that the VMM's user may write, whoever that is. The directories above keep others out.

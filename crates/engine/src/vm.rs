@@ -14,7 +14,7 @@ use sandfork_jail::{Jail, Process, Shared, Spec};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
-use crate::{Launch, Shape, blocking, console};
+use crate::{DriveSlot, Launch, Shape, blocking, console, create_writable, drive_name};
 
 /// The one directory on disk that the VMM can write, under this name on both sides of the jail.
 pub(crate) const WORK: &str = "work";
@@ -44,7 +44,7 @@ impl Vm {
                 let work = launch.directory.join(WORK);
                 fs::create_dir_all(&work).with_context(|| format!("make {}", work.display()))?;
                 fs::set_permissions(&work, Permissions::from_mode(0o777))?;
-                let mut spec = base_spec(&launch);
+                let mut spec = base_spec(&launch)?;
                 let prepared = prepare(&launch, &work, &mut spec)?;
                 let console = console::create(&launch.directory)?;
                 Ok((launch, spec, console, prepared))
@@ -184,7 +184,7 @@ pub(crate) fn read_only(source: &Path, name: impl Into<String>) -> Shared {
     Shared { source: source.into(), name: name.into(), writable: false }
 }
 
-fn base_spec(launch: &Launch) -> Spec {
+fn base_spec(launch: &Launch) -> Result<Spec> {
     let mut files = vec![
         Shared { source: launch.directory.join(WORK), name: WORK.into(), writable: true },
         read_only(&launch.bundle.directory, crate::bundle::NAME),
@@ -197,12 +197,21 @@ fn base_spec(launch: &Launch) -> Spec {
         }
         crate::Origin::Snapshot { memory, .. } => files.push(read_only(memory, "memory")),
     }
-    Spec {
+    for (index, slot) in launch.shape.drives.into_iter().flatten().enumerate() {
+        let name = drive_name(index);
+        let source = launch.drives.get(index).cloned().unwrap_or_else(|| launch.directory.join(&name));
+        if index >= launch.drives.len() {
+            let size_mib = if let DriveSlot::ReadOnly { size_mib } = slot { size_mib } else { 1 };
+            create_writable(&source)?.set_len(u64::from(size_mib) << 20)?;
+        }
+        files.push(Shared { source, name, writable: slot == DriveSlot::Writable });
+    }
+    Ok(Spec {
         directory: launch.directory.clone(),
         command: launch.bundle.command(),
         files,
         vcpus: launch.shape.vcpus,
         memory_mib: launch.shape.memory_mib,
         ..Spec::default()
-    }
+    })
 }

@@ -19,7 +19,7 @@ use rustix::process::{
 use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 
 use crate::helper::ID;
-use crate::{Jail, SCRATCH, Spec, TAP, seccomp};
+use crate::{Jail, SCRATCH, Spec, Wire, seccomp, wire};
 
 /// Any directory that every host has and every user can reach. It is covered in this namespace only.
 const STAGE: &str = "/proc";
@@ -37,16 +37,17 @@ pub fn enter(jail: &Jail, spec: &Spec) -> Result<!> {
         let access = if file.writable { libc::MOUNT_ATTR_NOEXEC } else { libc::MOUNT_ATTR_RDONLY };
         trees.push((file.name.as_str(), detach(source, access | libc::MOUNT_ATTR_NODEV)?));
     }
-    for (device, wanted) in
-        [("/dev/null", true), ("/dev/urandom", true), ("/dev/kvm", spec.kvm), ("/dev/net/tun", spec.tap)]
-    {
+    for (device, wanted) in [
+        ("/dev/null", true),
+        ("/dev/urandom", true),
+        ("/dev/kvm", spec.kvm),
+        ("/dev/net/tun", spec.wire == Wire::Tap),
+    ] {
         if wanted {
             trees.push((&device[1..], detach(Path::new(device), libc::MOUNT_ATTR_NOEXEC)?));
         }
     }
-    if spec.tap {
-        make_tap().context("make the TAP device")?;
-    }
+    let ends = spec.wire.make(ID).context("make the network device")?;
     let (uid, gid) = (Uid::from_raw(ID), Gid::from_raw(ID));
     set_thread_res_gid(gid, gid, gid)?;
     set_thread_res_uid(uid, uid, uid)?;
@@ -60,6 +61,7 @@ pub fn enter(jail: &Jail, spec: &Spec) -> Result<!> {
     set_parent_process_death_signal(jail.tethered.then_some(Signal::KILL))?;
     // SAFETY: it only marks descriptors, such as those that the daemon's own parent leaked to it.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    wire::hand_over(ends)?;
     // A service manager signals the whole cgroup. The guest must last until the daemon has suspended it.
     let stops =
         [libc::SIGTERM, libc::SIGINT, libc::SIGHUP].iter().fold(0u64, |set, signal| set | 1 << (signal - 1));
@@ -113,23 +115,4 @@ fn build_root(trees: Vec<(&str, OwnedFd)>, memory_mib: u32) -> Result<()> {
     pivot_root(".", ".")?;
     unmount(".", UnmountFlags::DETACH)?;
     Ok(mount_remount("/", MountFlags::BIND | MountFlags::RDONLY | INERT, "")?)
-}
-
-/// Made ahead and left to the VMM's user, because making one takes a capability.
-fn make_tap() -> io::Result<()> {
-    let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
-    let flags =
-        i16::try_from(libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR).map_err(io::Error::other)?;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: flags },
-    };
-    request.ifr_name.iter_mut().zip(TAP.bytes()).for_each(|(to, from)| *to = from.cast_signed());
-    // SAFETY: the first ioctl reads and writes one `ifreq`; the others take numbers.
-    let failed = unsafe {
-        libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &mut request) < 0
-            || libc::ioctl(tun.as_raw_fd(), libc::TUNSETOWNER, libc::c_ulong::from(ID)) < 0
-            || libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1usize) < 0
-    };
-    (!failed).ok_or_else(io::Error::last_os_error)
 }

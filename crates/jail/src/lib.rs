@@ -9,6 +9,7 @@ mod confine;
 mod helper;
 mod process;
 mod seccomp;
+mod wire;
 
 use std::fs::File;
 use std::io;
@@ -23,11 +24,10 @@ pub use process::{Process, Usage};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use serde::{Deserialize, Serialize};
+pub use wire::{PROGRAM_END, TAP, Wire};
 
 /// A directory in the jail that lives in memory and goes with the process.
 pub const SCRATCH: &str = "scratch";
-/// The name of the network device that [`Spec::tap`] asks for.
-pub const TAP: &str = "tap0";
 
 /// What to run. Paths that the program sees are relative to its root, where it starts.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ pub struct Spec {
     pub env: Vec<(String, String)>,
     pub files: Vec<Shared>,
     pub kvm: bool,
-    pub tap: bool,
+    pub wire: Wire,
     /// A file, among `files`, that the program maps privately but insists on opening for writing. That
     /// `open` gets a read-only descriptor, which serves a private mapping just as well.
     pub opened_for_writing: Option<String>,
@@ -98,18 +98,17 @@ impl Jail {
         let mut command = std::process::Command::new(root.join(&spec.command[0]));
         command.args(&spec.command[1..]).env_clear().envs(spec.env.iter().cloned()).current_dir(&root);
         command.stdin(Stdio::null()).stdout(console.try_clone()?).stderr(console).process_group(0);
-        let (tap, tethered) = (spec.tap, self.tethered);
+        let (wire, tethered) = (spec.wire, self.tethered);
         let prepare = move || {
-            if tap {
+            if wire == Wire::Tap {
                 // SAFETY: only unsharing the descriptor table is a hazard.
                 unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
             }
+            wire::hand_over(wire.make(rustix::process::geteuid().as_raw())?)?;
             io::Result::Ok(set_parent_process_death_signal(tethered.then_some(Signal::KILL))?)
         };
-        if tap || tethered {
-            // SAFETY: it makes two system calls and allocates nothing.
-            unsafe { command.pre_exec(prepare) };
-        }
+        // SAFETY: it only makes system calls, and allocates nothing.
+        unsafe { command.pre_exec(prepare) };
         let pid = command.spawn().with_context(|| format!("run {} without a jail", spec.command[0]))?.id();
         process::record(&spec.directory, pid)?;
         Ok(pid)

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+    Pid, PidfdFlags, PidfdGetfdFlags, Signal, WaitId, WaitIdOptions, pidfd_getfd, pidfd_open,
+    pidfd_send_signal, waitid,
 };
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -85,6 +86,12 @@ impl Process {
     /// Whether the file was there.
     pub fn remove_scratch(&self, name: &str) -> bool {
         fs::remove_file(self.root.join(crate::SCRATCH).join(name)).is_ok()
+    }
+
+    /// The daemon's end of its [`crate::Wire`], once the program runs. It may have put anything in that place.
+    pub fn wire(&self) -> Result<OwnedFd> {
+        pidfd_getfd(&self.handle, crate::wire::DAEMON_END, PidfdGetfdFlags::empty())
+            .context("take the engine's wire")
     }
 
     pub fn kill(&self) {

@@ -14,6 +14,7 @@ mod call;
 mod frame;
 mod ledger;
 mod message;
+pub mod network;
 pub mod serial;
 mod session;
 mod stream;

@@ -15,6 +15,10 @@ pub enum Request {
     Freeze { sync_disks: bool },
     /// `()`.
     Renew(Renewal),
+    /// `()`. They are PEM.
+    Trust { certificates: String },
+    /// `()`, once each drive has its size and is mounted.
+    SetUpDrives(Vec<DriveSetup>),
     /// Takes standard input as data. Sends output as data, then [`Exit`].
     Exec { process: ProcessId, spawn: Spawn, output_limit: Option<u64>, kill_on_close: bool },
     /// `()`. Reaches the whole process tree.
@@ -100,6 +104,13 @@ pub struct Renewal {
     pub entropy: Option<[u8; 32]>,
     /// The content of `/run/sandfork/metadata.json`.
     pub metadata: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DriveSetup {
+    pub bytes: u64,
+    pub read_only: bool,
+    pub mount_path: Option<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use clap::builder::BoolishValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use sandfork_client::Client;
-use sandfork_core::{Config, Core, EngineChoice, Role};
+use sandfork_core::{Config, Core, EngineChoice, Ipv4Net, Proxy, Role, UplinkConfig, parse_cidr};
 use sandfork_server::Server;
 use tracing_subscriber::EnvFilter;
 
@@ -32,6 +32,15 @@ pub struct Host {
     /// Run virtual machines unconfined, with all of this user's rights
     #[arg(long, env = "SANDFORK_NO_JAIL", value_parser = BoolishValueParser::new())]
     no_jail: bool,
+    /// Treat this private range as public for every sandbox, as for a local package mirror (repeatable)
+    #[arg(long, env = "SANDFORK_OPEN_CIDR", value_name = "CIDR", value_delimiter = ',', value_parser = parse_cidr)]
+    open_cidr: Vec<Ipv4Net>,
+    /// Send guests' TCP to public addresses through this HTTP proxy
+    #[arg(long, env = "SANDFORK_UPSTREAM_PROXY", value_name = "URL", hide_env_values = true)]
+    upstream_proxy: Option<Proxy>,
+    /// Have guests trust the authorities in this PEM file (repeatable)
+    #[arg(long, env = "SANDFORK_CA_CERT", value_name = "FILE")]
+    ca_cert: Vec<PathBuf>,
 }
 
 impl Host {
@@ -43,6 +52,12 @@ impl Host {
             firecracker: self.firecracker,
             jail: !self.no_jail,
             role: Role::Daemon,
+            uplink: UplinkConfig {
+                open_ranges: self.open_cidr,
+                proxy: self.upstream_proxy,
+                ca_files: self.ca_cert,
+                api_port: None,
+            },
             ..defaults
         })
     }
@@ -89,8 +104,9 @@ pub async fn open(config: Config) -> Result<Core> {
 
 fn start_logging(default: &str) -> Result<()> {
     let directives = std::env::var("SANDFORK_LOG").unwrap_or_else(|_| default.into());
-    // Below this level the WebSocket library logs whole messages.
-    let filter = EnvFilter::try_new(format!("{directives},tungstenite=info")).context("bad SANDFORK_LOG")?;
+    // Below this level the WebSocket library logs whole messages. The others would log whenever a guest likes.
+    let quiet = "tungstenite=info,hickory=off,rustls=off";
+    let filter = EnvFilter::try_new(format!("{directives},{quiet}")).context("bad SANDFORK_LOG")?;
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(io::stderr)

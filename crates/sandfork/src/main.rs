@@ -6,6 +6,7 @@ mod commands;
 mod host;
 mod interrupt;
 mod local_file;
+mod network;
 mod options;
 mod output;
 mod terminal;

@@ -149,6 +149,13 @@ fn explain<T: DeserializeOwned>(body: &[u8], error: &serde_json::Error) -> Error
     }
     // Tracking the path slows parsing, so only a body already known to be bad pays for it.
     match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(body)) {
+        // serde would quote what it found there.
+        Err(located)
+            if located.path().to_string().starts_with("secrets") && complaint.starts_with("invalid") =>
+        {
+            Code::InvalidField
+                .because("secrets must be a list of {env: string, value: string, domains: [string]}")
+        }
         Err(located) if located.path().iter().len() > 0 => Code::InvalidField
             .because(format!("{:.MAX_COMPLAINT_BYTES$}: {complaint}", located.path().to_string())),
         _ => Code::InvalidField.because(complaint),

@@ -121,7 +121,9 @@ impl Store {
     /// Blocks.
     pub fn export(&self, Exported { record, capture }: &Exported, mut out: impl Write) -> Result<()> {
         out.write_all(SIGNATURE)?;
-        write_part(&mut out, &serde_json::to_vec(record)?)?;
+        let mut record = record.clone();
+        record.settings.secrets.clear();
+        write_part(&mut out, &serde_json::to_vec(&record)?)?;
         write_part(&mut out, &capture.manifest.encode()?)?;
         for layer in capture.manifest.layers() {
             write_file(&mut out, &self.open_layer(layer)?)?;

@@ -50,14 +50,18 @@ pub fn pinned_paths(sql: &Transaction<'_>) -> Result<HashSet<String>> {
 pub fn sweep(connection: &mut Connection, directory: &DataDir) -> Result<()> {
     let pinned = database::transact(connection, Durability::Synced, |sql| {
         sql.execute(&format!("DELETE FROM captures WHERE {UNNAMED}"), [])?;
-        pinned_paths(sql)
+        let mut pinned = pinned_paths(sql)?;
+        for id in sql.prepare("SELECT id FROM drives")?.query_map([], |row| row.get::<_, String>(0))? {
+            pinned.insert(directory.relative(&directory.drives().join(id?))?);
+        }
+        Ok(pinned)
     })?;
-    for entry in
-        fs::read_dir(directory.state().join("layers"))?.chain(fs::read_dir(directory.state().join("views"))?)
-    {
-        let path = entry?.path();
-        if !pinned.contains(&directory.relative(&path)?) {
-            fs::remove_file(path)?;
+    for shelf in ["drives", "layers", "views"] {
+        for entry in fs::read_dir(directory.state().join(shelf))? {
+            let path = entry?.path();
+            if !pinned.contains(&directory.relative(&path)?) {
+                fs::remove_file(path)?;
+            }
         }
     }
     Ok(())

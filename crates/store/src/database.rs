@@ -1,5 +1,7 @@
 //! One SQLite connection, on a thread of its own because its calls block.
 
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::mpsc;
 
@@ -17,11 +19,14 @@ pub struct Database(mpsc::Sender<Job>);
 
 pub fn connect(path: &Path) -> Result<Connection> {
     let open = || {
+        // It holds secrets. SQLite gives its log the same mode.
+        File::options().append(true).create(true).mode(0o600).open(path)?;
         let mut connection = Connection::open(path)?;
         // The directory's lock already keeps others out, and this spares a lock call per statement.
         connection.execute_batch(
             "PRAGMA auto_vacuum = FULL; PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;
-             PRAGMA journal_size_limit = 1048576; PRAGMA wal_autocheckpoint = 256; PRAGMA foreign_keys = ON;",
+             PRAGMA journal_size_limit = 1048576; PRAGMA wal_autocheckpoint = 256; PRAGMA foreign_keys = ON;
+             PRAGMA secure_delete = FAST;",
         )?;
         connection.set_prepared_statement_cache_capacity(64);
         let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;

@@ -58,7 +58,7 @@ impl DataDir {
             Role::Daemon => "state".into(),
             Role::Private => format!("runs/{}", uuid::Uuid::new_v4().simple()),
         };
-        for name in ["layers", "views", "vms"] {
+        for name in ["drives", "layers", "views", "vms"] {
             private(&root.join(&state).join(name))?;
         }
         // Guests' memory and disks are below it, with modes that only a jail narrows.
@@ -81,6 +81,10 @@ impl DataDir {
 
     pub(crate) fn is_private(&self) -> bool {
         self.state.starts_with("runs/")
+    }
+
+    pub(crate) fn drives(&self) -> PathBuf {
+        self.state().join("drives")
     }
 
     pub fn vms(&self) -> PathBuf {

@@ -6,6 +6,7 @@
 //! state/sandfork.db            the only record of which sandboxes and snapshots exist
 //! state/layers/                immutable files that captures are made of
 //! state/views/                 memory folded into one file; a cache
+//! state/drives/                users' drives
 //! state/vms/                   one directory for each running machine
 //! runs/*/                      a throwaway `state` for each process that runs without a daemon
 //! ```
@@ -19,6 +20,7 @@ mod collect;
 mod database;
 mod directory;
 mod disk;
+mod drives;
 mod layer;
 mod manifest;
 mod memory;
@@ -34,7 +36,7 @@ pub use archive::Exported;
 pub use capture::{Capture, Draft, Pin};
 pub use directory::{DataDir, Role};
 pub use layer::{Damaged, Layer};
-pub use manifest::{GuestFiles, Manifest};
+pub use manifest::{GuestFiles, Manifest, Surroundings};
 pub use records::*;
 pub use roots::{CACHE, DRAFT, IMAGES};
 pub use views::View;

@@ -39,6 +39,16 @@ pub struct Manifest {
     pub memory_layers: Vec<Layer>,
     /// A raw file, then the qcow2 layers above it.
     pub disk: Vec<Layer>,
+    pub surroundings: Surroundings,
+}
+
+/// What the saved machine remembers of the world outside it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Surroundings {
+    /// The content of each drive, as [`crate::Store::stamp_drive`] names it. Empty if it has seen only placeholders.
+    pub drive_stamps: Vec<std::time::Duration>,
+    pub was_throttled: bool,
+    pub had_connections: bool,
 }
 
 impl Manifest {
@@ -60,7 +70,7 @@ impl Manifest {
             .strip_prefix(SIGNATURE)
             .context("its manifest is not of a version that this release knows")?;
         let manifest: Self = postcard::from_bytes(content)?;
-        let Shape { memory_mib: 1.., disk_mib: 1.., vcpus: 1.. } = manifest.shape else {
+        let Shape { memory_mib: 1.., disk_mib: 1.., vcpus: 1.., .. } = manifest.shape else {
             anyhow::bail!("its sizes are zero")
         };
         let is_whole =

@@ -28,6 +28,9 @@ CREATE INDEX snapshots_by_capture ON snapshots (capture);
 CREATE INDEX snapshots_by_source ON snapshots (record ->> 'source_sandbox_id');
 CREATE INDEX snapshots_by_parent ON snapshots (record ->> 'parent_snapshot_id');
 CREATE INDEX snapshots_by_image ON snapshots (record ->> '$.settings.image_id');
+CREATE INDEX snapshots_with_drives ON snapshots (position) WHERE record ->> '$.settings.drives' != '[]';
+
+CREATE TABLE drives (position INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, record TEXT NOT NULL);
 
 -- Only a warm image has a capture.
 CREATE TABLE images (id TEXT PRIMARY KEY, capture TEXT REFERENCES captures, record TEXT NOT NULL);

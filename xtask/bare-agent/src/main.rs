@@ -3,6 +3,8 @@
 
 #[path = "../../../crates/agent/src/boot.rs"]
 mod boot;
+#[path = "../../../crates/agent/src/network.rs"]
+mod network;
 mod order;
 mod serial;
 
@@ -52,6 +54,12 @@ fn serve(link: &mut (impl Read + Write), buffer: &mut [u8]) -> Result<()> {
         match verb {
             order::ECHO | order::HANG_UP => {}
             order::SPAWN => ensure!(Command::new("/bin/true").status()?.success(), "/bin/true failed"),
+            order::SHELL => {
+                link.read_exact(&mut buffer[..length])?;
+                let status =
+                    Command::new("/bin/sh").args(["-ec", str::from_utf8(&buffer[..length])?]).status()?;
+                ensure!(status.success(), "a script failed");
+            }
             order::SYNC => rustix::fs::sync(),
             order::SINK => pieces.try_for_each(|piece| link.read_exact(&mut buffer[..piece]))?,
             order::SOURCE => pieces.try_for_each(|piece| link.write_all(&buffer[..piece]))?,

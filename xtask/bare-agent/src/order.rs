@@ -10,6 +10,8 @@ pub const SPAWN: u8 = b'x';
 pub const SINK: u8 = b'<';
 /// Writes that many bytes.
 pub const SOURCE: u8 = b'>';
+/// Reads a script of that many bytes, and runs it.
+pub const SHELL: u8 = b'$';
 /// Flushes the file systems.
 pub const SYNC: u8 = b's';
 /// Waits for a new link.

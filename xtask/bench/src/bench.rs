@@ -19,7 +19,8 @@ use crate::report::Setting;
 use crate::{Options, janitor};
 
 /// The daemon's default, which set-up checks.
-pub const SHAPE: Shape = Shape { vcpus: 2, memory_mib: 512, disk_mib: 8 << 10 };
+pub const SHAPE: Shape =
+    Shape { vcpus: 2, memory_mib: 512, disk_mib: 8 << 10, drives: sandfork_engine::NO_DRIVES };
 
 pub struct Bench {
     pub options: Options,
@@ -86,6 +87,7 @@ impl Bench {
             vcpus: sandbox.vcpu_count,
             memory_mib: sandbox.mem_size_mib,
             disk_mib: sandbox.disk_size_mib,
+            ..SHAPE
         };
         ensure!(shape == SHAPE, "the daemon's default is {shape:?}, but the bare guest is {SHAPE:?}");
         Ok(Setting {

@@ -108,7 +108,7 @@ impl Guest {
             (text, None) => text.map(String::into_bytes),
         };
         let settings = &self.record.settings;
-        let env = settings.env.clone().into_iter().chain(own_env).collect();
+        let env = self.host.trust_variables(settings).chain(settings.env.clone()).chain(own_env).collect();
         let spawn = Spawn {
             command: exec.command,
             args,

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use sandfork_api::{Code, CreateSandbox, ImageImport, Result};
-use sandfork_engine::Shape;
+use sandfork_engine::{NO_DRIVES, Shape};
 use sandfork_oci::Job;
 use sandfork_store::{Capture, Durability, ImageRecord, Pin, Settings};
 
@@ -124,6 +124,9 @@ impl Core {
     /// What a new sandbox of `image` and `shape` starts from.
     pub(crate) async fn template(&self, image: &Image, shape: Shape) -> Result<Capture> {
         match &image.warm {
+            Some(_) if shape.drives != NO_DRIVES => {
+                validate::invalid(format!("image {} is warm, so it cannot take drives", image.record.id))
+            }
             Some(pin) => pin.load().await.internal("read the image"),
             None => self.0.templates.get(&image.record.root, shape).await,
         }

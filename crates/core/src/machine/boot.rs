@@ -30,13 +30,16 @@ pub async fn boot_and_capture<F: Future<Output = ()>>(
         memory: Default::default(),
         memory_layers: Vec::new(),
         disk,
+        surroundings: Default::default(),
     });
     let origin = Origin::Boot {
         kernel: host.store.path(&base.guest.kernel),
         initrd: host.store.path(&base.guest.initrd),
     };
-    let vm = launch(host, &base, bundle, origin).await.or_code(Code::SandboxFailed, "boot the machine")?;
-    let machine = Machine::new(host, vm, base, None).renewed(Some(fresh_entropy()), "{}".into()).await?;
+    let vm =
+        launch(host, &base, bundle, &[], origin).await.or_code(Code::SandboxFailed, "boot the machine")?;
+    let machine =
+        Machine::new(host, vm, base, None, Vec::new()).renewed(Some(fresh_entropy()), "{}".into()).await?;
     prepare(machine.agent.clone()).await;
     let captured = machine.capture(Afterwards::Stop { sync_disks: true }, shared).await;
     machine.destroy(interrupted("captured")).await;

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use sandfork_api::{Code, Result};
 use sandfork_engine::{DiskChange, Vm};
 use sandfork_protocol::Request;
-use sandfork_store::{Capture, Manifest, View};
+use sandfork_store::{Capture, Manifest, Surroundings, View};
 
 use super::{Machine, engine_of, load, renew};
 use crate::crash;
 use crate::errors::Coded;
 
-const FREEZE_PATIENCE: Duration = Duration::from_secs(40);
+pub const FREEZE_PATIENCE: Duration = Duration::from_secs(40);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Afterwards {
@@ -62,6 +62,7 @@ impl Machine {
             if let DiskChange::Layers(layers) = &paused.disk { layers.clone() } else { Vec::new() };
         let worn = paused.worn;
         let mut base = Manifest::clone(&self.base);
+        base.surroundings = self.surroundings().await.internal("examine the drives")?;
         if let Ok(bundle) = self.host.bundle_for(&base) {
             base.bundle =
                 self.host.store.directory().relative(&bundle.directory).internal("name the engine")?;
@@ -77,6 +78,17 @@ impl Machine {
         let (capture, bytes) = sealed.internal("save the machine")?;
         crash::point("capture.synced");
         Ok(Captured { capture, bytes, worn, disk_layers })
+    }
+
+    /// While it is paused.
+    async fn surroundings(&self) -> anyhow::Result<Surroundings> {
+        let mut drive_stamps = Vec::new();
+        for id in self.drives.clone() {
+            let store = self.host.store.clone();
+            drive_stamps.push(tokio::task::spawn_blocking(move || store.stamp_drive(&id)).await??);
+        }
+        let had_connections = self.attachment.as_ref().is_some_and(|attachment| attachment.has_connections());
+        Ok(Surroundings { drive_stamps, was_throttled: self.limit.is_some(), had_connections })
     }
 
     /// Resumes and thaws the guest, over a new link. Harmless if it already runs.
@@ -108,7 +120,7 @@ impl Machine {
 
     /// A new process for the paused guest, started from its last capture. Failing that, the old one goes on.
     pub async fn successor(&self) -> Option<Successor> {
-        let loaded = load(&self.host, &self.base, 1).await;
+        let loaded = load(&self.host, &self.base, &self.drives, 1).await;
         if loaded.is_err() {
             self.carry_on().await;
         }
@@ -123,6 +135,13 @@ impl Machine {
         }
         let old = std::mem::replace(&mut self.vm, successor.vm);
         self._memory = Some(successor.memory);
+        let rewired = self
+            .attachment
+            .iter()
+            .try_for_each(|attachment| Ok(attachment.rewire(self.vm.process().wire()?)?));
+        if let Err(error) = rewired.internal("connect the network").and(self.throttle().await) {
+            tracing::warn!(machine = self.name(), "{error}");
+        }
         self.thaw().await;
         old.destroy().await;
     }

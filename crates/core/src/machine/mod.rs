@@ -3,6 +3,7 @@
 mod agent;
 mod boot;
 mod capture;
+mod outfit;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,10 +13,11 @@ pub use agent::{Agent, CALL_PATIENCE, refusal};
 pub use boot::boot_and_capture;
 pub use capture::{Afterwards, Captured};
 use rustix::rand::{GetRandomFlags, getrandom};
-use sandfork_api::{Code, Error, Result};
+use sandfork_api::{Code, Error, RateLimit, Result};
 use sandfork_engine::{Bundle, Engine, Launch, Origin, Vm};
+use sandfork_net::{Attachment, Network};
 use sandfork_protocol::{Renewal, Request};
-use sandfork_store::{Capture, Manifest, View};
+use sandfork_store::{Capture, Manifest, Settings, View};
 
 use crate::errors::Coded;
 use crate::host::Host;
@@ -35,6 +37,11 @@ pub struct Machine {
     /// The state that its next capture is compared with.
     base: Arc<Manifest>,
     _memory: Option<Arc<View>>,
+    /// Ids, in the order of the shape's slots. None in a template.
+    drives: Vec<String>,
+    limit: Option<RateLimit>,
+    /// Until it has one, its frames go nowhere.
+    attachment: Option<Attachment>,
 }
 
 fn engine_of(manifest: &Manifest) -> &'static dyn Engine {
@@ -45,49 +52,75 @@ async fn launch(
     host: &Host,
     manifest: &Arc<Manifest>,
     bundle: Bundle,
+    drives: &[String],
     origin: Origin,
 ) -> anyhow::Result<Arc<Vm>> {
     let (engine, store) = (engine_of(manifest), &host.store);
     let (disk, _merged) = store.disk_paths(manifest.clone(), !engine.starts_from_layers()).await?;
     let (image, modules) = (store.path(&manifest.guest.image), store.path(&manifest.guest.modules));
     let directory = store.directory().vms().join(new_id());
-    let launch = Launch { directory, bundle, shape: manifest.shape, image, modules, disk, origin };
+    let (shape, drives) = (manifest.shape, drives.iter().map(|id| store.drive_path(id)).collect());
+    let launch =
+        Launch { directory, bundle, shape, image, modules, disk, drives, origin, engines_own_network: false };
     let (vm, method) = engine.start(&host.jail, launch).await?;
     host.metrics.count_disk(method);
     Ok(Arc::new(vm))
 }
 
 /// The guest runs, with its user processes still frozen. `siblings` start from the same capture now.
-async fn load(host: &Host, manifest: &Arc<Manifest>, siblings: u32) -> Result<(Arc<Vm>, Arc<View>)> {
+async fn load(
+    host: &Host,
+    manifest: &Arc<Manifest>,
+    drives: &[String],
+    siblings: u32,
+) -> Result<(Arc<Vm>, Arc<View>)> {
     let bundle = host.bundle_for(manifest)?;
+    host.require_unchanged(manifest, drives)?;
     let allowance =
         if engine_of(manifest).starts_from_layers() { PATCH_BLOCKS / u64::from(siblings) } else { 0 };
     let (view, patch) =
         host.store.view(manifest.clone(), allowance).await.internal("read the saved memory")?;
     let origin = Origin::Snapshot { state: manifest.state.clone(), memory: view.path.clone(), patch };
     Ok((
-        launch(host, manifest, bundle, origin).await.or_code(Code::SandboxFailed, "start the machine")?,
+        launch(host, manifest, bundle, drives, origin)
+            .await
+            .or_code(Code::SandboxFailed, "start the machine")?,
         view,
     ))
 }
 
 impl Machine {
-    fn new(host: &Arc<Host>, vm: Arc<Vm>, base: Arc<Manifest>, memory: Option<Arc<View>>) -> Self {
+    fn new(
+        host: &Arc<Host>,
+        vm: Arc<Vm>,
+        base: Arc<Manifest>,
+        memory: Option<Arc<View>>,
+        drives: Vec<String>,
+    ) -> Self {
         Self {
             host: host.clone(),
             agent: Agent::attach(engine_of(&base), vm.clone()),
             vm,
             base,
             _memory: memory,
+            drives,
+            limit: None,
+            attachment: None,
         }
     }
 
     /// Returns when the guest has fresh entropy, the right clock and `metadata`, and runs user code.
-    pub async fn start(host: &Arc<Host>, capture: &Capture, siblings: u32, metadata: String) -> Result<Self> {
+    pub async fn start(
+        host: &Arc<Host>,
+        capture: &Capture,
+        drives: Vec<String>,
+        siblings: u32,
+        metadata: String,
+    ) -> Result<Self> {
         let began = Instant::now();
-        let (vm, memory) = load(host, &capture.manifest, siblings).await?;
+        let (vm, memory) = load(host, &capture.manifest, &drives, siblings).await?;
         crash::point("start.spawned");
-        let machine = Self::new(host, vm, capture.manifest.clone(), Some(memory))
+        let machine = Self::new(host, vm, capture.manifest.clone(), Some(memory), drives)
             .renewed(Some(fresh_entropy()), metadata)
             .await?;
         crash::point("start.running");
@@ -96,10 +129,20 @@ impl Machine {
     }
 
     /// Takes over what an earlier daemon left running, in whatever step of a capture that was.
-    pub async fn adopt(host: &Arc<Host>, directory: &Path, base: &Capture) -> Option<Self> {
+    pub async fn adopt(
+        host: &Arc<Host>,
+        directory: &Path,
+        base: &Capture,
+        settings: &Settings,
+        network: &Arc<Network>,
+    ) -> Option<Self> {
         let vm = Arc::new(Vm::adopt(&host.jail, directory, base.manifest.shape)?);
-        let machine = Self::new(host, vm, base.manifest.clone(), None);
+        let mut machine = Self::new(host, vm, base.manifest.clone(), None, settings.drive_ids());
+        machine.limit = settings.rate_limit;
         machine.carry_on().await;
+        if let Err(error) = machine.connect(network, true).await {
+            tracing::warn!(machine = machine.name(), "it has no network until it is suspended: {error}");
+        }
         Some(machine)
     }
 
@@ -122,6 +165,11 @@ impl Machine {
     pub async fn inform(&self, metadata: String) {
         let request = Request::Renew(Renewal { metadata: Some(metadata), ..Renewal::default() });
         let _ = self.agent.ask::<()>(&request, Duration::from_secs(2)).await;
+    }
+
+    /// Before it is destroyed: leaves its drives as an unmount would, if the guest obliges.
+    pub async fn flush_drives(&self) {
+        let _ = self.agent.ask::<()>(&Request::Freeze { sync_disks: true }, capture::FREEZE_PATIENCE).await;
     }
 
     /// Waits until the guest is gone, and says why.

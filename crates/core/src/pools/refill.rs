@@ -91,7 +91,7 @@ impl Core {
     async fn warm_machine(&self, pool: &Pool) -> Result<Machine> {
         let template = self.template(&pool.image, pool.record.shape).await?;
         self.0.host.admit(1)?;
-        let machine = Machine::start(&self.0.host, &template, 1, "{}".into()).await?;
+        let machine = Machine::start(&self.0.host, &template, Vec::new(), 1, "{}".into()).await?;
         rehearse(machine.agent.clone(), "true").await;
         Ok(machine)
     }

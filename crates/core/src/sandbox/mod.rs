@@ -16,8 +16,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use owner::{Owner, Running};
-use sandfork_api::{EndReason, PatchSandbox, Result, State};
+use sandfork_api::{Egress, EndReason, PatchSandbox, Result, State};
 use sandfork_engine::Vm;
+use sandfork_net::Network;
 use sandfork_store::{Capture, Ending, Pin, SandboxRecord, SnapshotRecord};
 pub use saving::Purpose;
 use tokio::sync::{mpsc, oneshot};
@@ -31,6 +32,7 @@ type Reply<T> = oneshot::Sender<Result<T>>;
 enum Request {
     Wake(Reply<Arc<Agent>>),
     Patch(PatchSandbox, Reply<()>),
+    SetEgress(Egress, Reply<()>),
     Snapshot(Purpose, Reply<(SnapshotRecord, Pin)>),
     Suspend { sync_disks: bool, reply: Reply<()> },
     Rollback { snapshot_id: String, capture: Capture, reply: Reply<()> },
@@ -39,6 +41,7 @@ enum Request {
 
 pub struct Sandbox {
     pub id: String,
+    pub network: Arc<Network>,
     requests: mpsc::UnboundedSender<Request>,
     published: Mutex<Published>,
 }
@@ -100,6 +103,8 @@ impl Sandbox {
             idle_suspend_secs: settings.idle_suspend_secs,
             ttl_secs: settings.ttl_secs,
             expires_at_unix: record.expires_at_ms.map(|milliseconds| milliseconds.div_ceil(1000)),
+            drives: settings.drives.clone(),
+            rate_limit: settings.rate_limit,
         }
     }
 
@@ -126,6 +131,10 @@ impl Sandbox {
 
     pub async fn patch(&self, patch: PatchSandbox) -> Result<()> {
         self.ask(|reply| Request::Patch(patch, reply)).await
+    }
+
+    pub async fn set_egress(&self, egress: Egress) -> Result<()> {
+        self.ask(|reply| Request::SetEgress(egress, reply)).await
     }
 
     pub async fn snapshot(&self, purpose: Purpose) -> Result<(SnapshotRecord, Pin)> {
@@ -166,5 +175,6 @@ pub fn ended(
     let mut record = SandboxRecord { machine: None, ending, ..record.clone() };
     // History is kept for good, and variables often hold credentials.
     record.settings.env.clear();
+    record.settings.secrets.clear();
     record
 }

@@ -3,11 +3,13 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use sandfork_api::{Code, EndReason, EventKind, Origin, PatchSandbox, Result};
+use sandfork_api::{Code, Egress, EndReason, EventKind, Origin, PatchSandbox, Result};
+use sandfork_net::{Network, Policy};
 use sandfork_store::{Capture, Durability, Pin, SandboxRecord};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::{Published, Purpose, Request, Sandbox, ended, expiry, metadata};
+use crate::drives::{Hold, has_writer};
 use crate::errors::Coded;
 use crate::locks::hold;
 use crate::machine::{Agent, Machine, interrupted};
@@ -28,12 +30,20 @@ pub struct Owner {
     /// What its machine descends from, or what it sleeps as. `None` once it has ended.
     pub(super) base: Option<Pin>,
     pub(super) running: Option<Running>,
+    drives: Option<Hold>,
     no_timer_before: Instant,
 }
 
 impl Owner {
     /// Makes a recorded sandbox known, and starts its task.
-    pub fn spawn(core: &Core, record: SandboxRecord, base: Pin, running: Option<Running>) {
+    pub fn spawn(
+        core: &Core,
+        record: SandboxRecord,
+        base: Pin,
+        running: Option<Running>,
+        network: Arc<Network>,
+        drives: Option<Hold>,
+    ) {
         let (requests, queue) = mpsc::unbounded_channel();
         let published = Published {
             record: Arc::new(record.clone()),
@@ -41,13 +51,15 @@ impl Owner {
             users: 0,
             last_used: Instant::now(),
         };
-        let sandbox = Arc::new(Sandbox { id: record.id.clone(), requests, published: Mutex::new(published) });
+        let sandbox =
+            Arc::new(Sandbox { id: record.id.clone(), network, requests, published: Mutex::new(published) });
         let owner = Self {
             core: core.clone(),
             sandbox,
             record,
             base: Some(base),
             running,
+            drives,
             no_timer_before: Instant::now(),
         };
         owner.publish();
@@ -75,6 +87,7 @@ impl Owner {
         match request {
             Request::Wake(reply) => drop(reply.send(self.wake().await)),
             Request::Patch(patch, reply) => drop(reply.send(self.patch(patch).await)),
+            Request::SetEgress(egress, reply) => drop(reply.send(self.set_egress(egress).await)),
             Request::Snapshot(purpose, reply) => drop(reply.send(self.snapshot(purpose).await)),
             Request::Suspend { sync_disks, reply } => drop(reply.send(self.suspend(sync_disks).await)),
             Request::Rollback { snapshot_id, capture, reply } => {
@@ -181,6 +194,17 @@ impl Owner {
         Ok(())
     }
 
+    async fn set_egress(&mut self, egress: Egress) -> Result<()> {
+        let (policy, mut record) = (Policy::parse(&egress)?, self.record.clone());
+        record.settings.egress = egress;
+        self.write(&record, Some(self.base())).await?;
+        self.record = record;
+        self.sandbox.network.set_policy(policy);
+        self.publish();
+        self.announce(EventKind::SandboxChanged, None);
+        Ok(())
+    }
+
     async fn wake(&mut self) -> Result<Arc<Agent>> {
         if let Some(running) = &self.running {
             return Ok(running.machine.agent.clone());
@@ -193,6 +217,11 @@ impl Owner {
 
     async fn rollback(&mut self, snapshot_id: String, capture: Capture) -> Result<()> {
         let (parent_snapshot_id, shape) = (Some(snapshot_id.clone()), capture.manifest.shape);
+        if has_writer(&self.record.settings.drives) {
+            // Two machines must never write a drive at once, and the old one may write until it stands still.
+            self.core.0.host.require_unchanged(&capture.manifest, &self.record.settings.drive_ids())?;
+            self.suspend(false).await?;
+        }
         self.withdraw();
         let record = SandboxRecord { parent_snapshot_id, shape, unclaimed_bytes: 0, ..self.record.clone() };
         self.restart(record, capture).await.inspect_err(|_| self.publish())?;
@@ -204,7 +233,10 @@ impl Owner {
     async fn restart(&mut self, mut record: SandboxRecord, capture: Capture) -> Result<Arc<Agent>> {
         self.core.refuse_if_closing()?;
         let spare_slot = if self.running.is_none() { self.core.reserve(1)?.pop() } else { None };
-        let machine = Machine::start(&self.core.0.host, &capture, 1, metadata(&record)).await?;
+        let machine =
+            Machine::start(&self.core.0.host, &capture, record.settings.drive_ids(), 1, metadata(&record))
+                .await?;
+        let machine = machine.outfitted(&record.settings, &self.sandbox.network).await?;
         record.machine = Some(machine.name());
         if let Err(error) = self.write(&record, Some(capture.pin.clone())).await {
             machine.destroy(error.clone()).await;
@@ -227,6 +259,9 @@ impl Owner {
     /// Ends it and keeps nothing. This works on a full disk too: the next start corrects the row.
     async fn discard(&mut self, reason: EndReason, detail: Option<String>) {
         self.withdraw();
+        if let Some(running) = self.running.as_ref().filter(|_| has_writer(&self.record.settings.drives)) {
+            running.machine.flush_drives().await;
+        }
         let why = detail.clone().filter(|_| reason == EndReason::VmExited);
         if let Err(error) = self.write(&ended(&self.record, reason, detail, None), None).await {
             tracing::error!(sandbox = self.record.id, "{error}");
@@ -251,7 +286,7 @@ impl Owner {
                 let _ = destroyed.await;
             }
         }
-        self.base = None;
+        (self.base, self.drives) = (None, None);
         if let (Origin::Fork, Some(source)) = (self.record.origin, &self.record.source_snapshot_id) {
             self.core.drop_if_childless(source).await;
         }

@@ -4,6 +4,7 @@ use sandfork_api::{EndReason, EventKind, Result};
 use sandfork_store::{Durability, Pin, SandboxRecord, SnapshotRecord};
 
 use super::{Owner, Running, ended};
+use crate::drives::has_writer;
 use crate::errors::Coded;
 use crate::machine::{Afterwards, Captured, interrupted};
 use crate::{crash, new_id, since_epoch};
@@ -64,7 +65,9 @@ impl Owner {
 
     pub(super) async fn snapshot(&mut self, purpose: Purpose) -> Result<(SnapshotRecord, Pin)> {
         let afterwards = match purpose {
-            Purpose::Stop | Purpose::Expiry => Afterwards::Stop { sync_disks: purpose == Purpose::Expiry },
+            // The snapshot may be deleted, and its drives must be whole without it.
+            Purpose::Stop => Afterwards::Stop { sync_disks: has_writer(&self.record.settings.drives) },
+            Purpose::Expiry => Afterwards::Stop { sync_disks: true },
             Purpose::Checkpoint | Purpose::Fork => Afterwards::Run,
         };
         let ends = afterwards != Afterwards::Run;

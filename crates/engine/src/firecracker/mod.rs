@@ -13,16 +13,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use sandfork_blocks::sparse::{self, Cloned};
-use sandfork_jail::{Jail, SCRATCH, Spec, TAP};
+use sandfork_jail::{Jail, SCRATCH, Spec, TAP, Wire};
 use sandfork_protocol::VSOCK_PORT;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use self::api::Api;
 use crate::vm::WORK;
 use crate::{
-    DiskChange, DiskMethod, Engine, KERNEL_PARAMETERS, Launch, Link, MAC_ADDRESS, Origin, Paused, Vm,
-    blocking, create_writable,
+    DiskChange, DiskMethod, Engine, KERNEL_PARAMETERS, Launch, Link, Origin, Paused, Vm, blocking,
+    create_writable, drive_name, mac_address, throttled_disks,
 };
 
 const VSOCK: &str = "vsock.sock";
@@ -36,7 +36,7 @@ fn prepare(launch: &Launch, work: &Path, spec: &mut Spec) -> Result<DiskMethod> 
         "--level".into(),
         "Error".into(),
     ]);
-    (spec.kvm, spec.tap) = (true, true);
+    (spec.kvm, spec.wire) = (true, Wire::Tap);
     if let Origin::Snapshot { state, patch, .. } = &launch.origin {
         ensure!(patch.is_none(), "Firecracker needs memory in one file");
         std::io::Write::write_all(&mut create_writable(&work.join("state"))?, state)?;
@@ -68,20 +68,38 @@ async fn configure(vm: &Vm, launch: Launch) -> Result<()> {
         json!({ "kernel_image_path": "kernel", "initrd_path": "initrd", "boot_args": parameters }),
     )
     .await?;
-    for (id, path, read_only) in
-        [("image", "image", true), ("modules", "modules", true), ("disk", &format!("{WORK}/disk"), false)]
-    {
-        let drive = json!({ "drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only });
+    let disks = [("image".into(), true)].into_iter().chain(launch.shape.drive_names());
+    for (id, read_only) in disks.chain([("modules".into(), true), ("disk".into(), false)]) {
+        // A capture syncs the machine's own disk. Only the guest's flushes sync a drive.
+        let (path, cache) =
+            if id == "disk" { (format!("{WORK}/disk"), "Unsafe") } else { (id.clone(), "Writeback") };
+        let drive = json!({
+            "drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only, "cache_type": cache,
+        });
         api.put(&format!("/drives/{id}"), drive).await?;
     }
     api.put("/vsock", json!({ "guest_cid": 3, "uds_path": format!("{WORK}/{VSOCK}") })).await?;
     api.put(
         "/network-interfaces/net",
-        json!({ "iface_id": "net", "host_dev_name": TAP, "guest_mac": MAC_ADDRESS }),
+        json!({ "iface_id": "net", "host_dev_name": TAP, "guest_mac": mac_address() }),
     )
     .await?;
     api.put("/balloon", json!({ "amount_mib": 0, "deflate_on_oom": true })).await?;
     api.put("/actions", json!({ "action_type": "InstanceStart" })).await
+}
+
+async fn change_drives(
+    vm: &Vm,
+    ids: impl Iterator<Item = String>,
+    change: impl Fn(&str) -> Value,
+) -> Result<()> {
+    let mut api = Api::connect(vm).await?;
+    for id in ids {
+        let mut body = change(&id);
+        body["drive_id"] = json!(id);
+        api.send("PATCH", &format!("/drives/{id}"), Some(body)).await?;
+    }
+    Ok(())
 }
 
 async fn save(api: &mut Api) -> Result<()> {
@@ -149,6 +167,19 @@ impl Engine for Firecracker {
 
     async fn resume(&self, vm: &Vm) -> Result<()> {
         vm.bounded(resume(vm)).await
+    }
+
+    async fn throttle(&self, vm: &Vm, bytes_per_sec: Option<u64>, ops_per_sec: Option<u64>) -> Result<()> {
+        // A size of zero lifts the limit.
+        let bucket = |rate: Option<u64>| json!({ "size": rate.unwrap_or(0), "refill_time": 1000 });
+        let limiter = json!({ "bandwidth": bucket(bytes_per_sec), "ops": bucket(ops_per_sec) });
+        vm.bounded(change_drives(vm, throttled_disks(vm.shape), |_| json!({ "rate_limiter": limiter }))).await
+    }
+
+    /// Opening the same path again has Firecracker measure it.
+    async fn announce_size(&self, vm: &Vm, drive: usize, _: u64) -> Result<()> {
+        vm.bounded(change_drives(vm, [drive_name(drive)].into_iter(), |id| json!({ "path_on_host": id })))
+            .await
     }
 
     fn forget_changes(&self, vm: &Vm, _: &[PathBuf]) -> Result<()> {

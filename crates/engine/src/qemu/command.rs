@@ -5,15 +5,16 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use sandfork_jail::Spec;
+use sandfork_jail::{PROGRAM_END, Spec};
 use sandfork_protocol::SERIAL_PARAMETER;
+use sandfork_protocol::network::{GATEWAY, GUEST};
 use sandfork_protocol::serial::{BELL_PORT, DATA_PORT};
 use serde_json::{Value, json};
 
 use super::{BELL_SOCKET, DATA_SOCKET, overlay_name, qmp};
 use crate::bundle::NAME as BUNDLE;
 use crate::vm::{WORK, read_only};
-use crate::{KERNEL_PARAMETERS, Launch, MAC_ADDRESS, Origin};
+use crate::{KERNEL_PARAMETERS, Launch, Origin, mac_address};
 
 /// Without the features that the emulator pays for on every branch, system call or context switch. It also
 /// copies memory a byte at a time if the guest thinks `rep movsb` fast.
@@ -100,7 +101,7 @@ pub fn complete(spec: &mut Spec, launch: &Launch, emulated: bool) -> Result<()> 
             }
             add("-incoming", "defer");
             add("-global", "migration.send-configuration=off");
-            // QEMU 7.2 crashes if the card announces itself before its socket listens, as on a busy host.
+            // No switch needs to learn where the card is.
             add("-global", "migration.announce-rounds=0");
         }
     }
@@ -118,19 +119,30 @@ pub fn complete(spec: &mut Spec, launch: &Launch, emulated: bool) -> Result<()> 
     add("-blockdev", &disk_node(&top, "qcow2", &format!("{WORK}/{top}"), false, Some(&below)).to_string());
 
     add("-global", "virtio-mmio.force-legacy=false");
-    for name in ["image", "modules"] {
-        add("-blockdev", &disk_node(name, "raw", name, true, None).to_string());
-        add("-device", &format!("virtio-blk-device,drive={name}"));
+    let files = [("image".into(), true)]
+        .into_iter()
+        .chain(launch.shape.drive_names())
+        .chain([("modules".into(), true)]);
+    for (name, read_only) in files {
+        let mut node = disk_node(&name, "raw", &name, read_only, None);
+        // No capture syncs a drive on the guest's behalf.
+        node["cache"]["no-flush"] = json!(read_only);
+        add("-blockdev", &node.to_string());
+        add("-device", &format!("virtio-blk-device,id={name},drive={name},werror=report"));
     }
-    add("-device", &format!("virtio-blk-device,drive={top},werror=report"));
+    add("-device", &format!("virtio-blk-device,id=disk,drive={top},werror=report"));
     add("-device", "virtio-serial-device,max_ports=3");
     for (port, socket) in [(DATA_PORT, DATA_SOCKET), (BELL_PORT, BELL_SOCKET)] {
         add("-chardev", &format!("socket,id=port{port},path={WORK}/{socket},server=on,wait=off"));
         add("-device", &format!("virtserialport,chardev=port{port},nr={port}"));
     }
-    add("-netdev", &format!("stream,id=net,server=on,addr.type=unix,addr.path={WORK}/net.sock"));
+    if launch.engines_own_network {
+        add("-netdev", &format!("user,id=net,net={GUEST}/24,host={GATEWAY},ipv6=off"));
+    } else {
+        add("-netdev", &format!("dgram,id=net,local.type=fd,local.str={PROGRAM_END}"));
+    }
     // With no announcements to make, a card that could make them crashes QEMU 7.2 when the guest resets it.
-    add("-device", &format!("virtio-net-device,netdev=net,mac={MAC_ADDRESS},guest_announce=off"));
+    add("-device", &format!("virtio-net-device,netdev=net,mac={},guest_announce=off", mac_address()));
     add("-device", "virtio-balloon-device,deflate-on-oom=on");
 
     spec.command.extend(

@@ -23,7 +23,7 @@ use self::qmp::Qmp;
 use crate::vm::WORK;
 use crate::{
     DiskChange, DiskMethod, Engine, Launch, Link, Origin, Paused, Shape, Vm, blocking, bundle,
-    create_writable,
+    create_writable, drive_name, throttled_disks,
 };
 
 pub const PROGRAM: &str = "qemu-system-x86_64";
@@ -184,6 +184,25 @@ impl Engine for Qemu {
 
     async fn resume(&self, vm: &Vm) -> Result<()> {
         vm.bounded(async { Qmp::connect(vm).await?.run("cont", json!({})).await.map(drop) }).await
+    }
+
+    async fn throttle(&self, vm: &Vm, bytes_per_sec: Option<u64>, ops_per_sec: Option<u64>) -> Result<()> {
+        let (bps, iops) = (bytes_per_sec.unwrap_or(0), ops_per_sec.unwrap_or(0));
+        vm.bounded(async {
+            let mut qmp = Qmp::connect(vm).await?;
+            for id in throttled_disks(vm.shape) {
+                let limits =
+                    json!({ "id": id, "bps": bps, "bps_rd": 0, "bps_wr": 0, "iops": iops, "iops_rd": 0, "iops_wr": 0 });
+                qmp.run("block_set_io_throttle", limits).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn announce_size(&self, vm: &Vm, drive: usize, bytes: u64) -> Result<()> {
+        let size = json!({ "node-name": drive_name(drive), "size": bytes });
+        vm.bounded(async { Qmp::connect(vm).await?.run("block_resize", size).await.map(drop) }).await
     }
 
     /// Oldest first: if a crash leaves the newer ones, laying them over themselves again changes nothing.

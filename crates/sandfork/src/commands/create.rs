@@ -1,7 +1,8 @@
 use anyhow::Result;
 use clap::Args;
-use sandfork_api::{CreateSandbox, Map};
+use sandfork_api::{AttachDrive, CreateSandbox, Map};
 
+use crate::network::Network;
 use crate::options::{Connection, Size, pair};
 use crate::output;
 
@@ -31,6 +32,11 @@ pub struct Create {
     /// Keep no snapshot when it stops
     #[arg(long)]
     ephemeral: bool,
+    /// Attach a drive, mounted at PATH if one is given (repeatable)
+    #[arg(long, value_name = "ID[:PATH][:ro]", value_parser = super::drive::attachment)]
+    drive: Vec<AttachDrive>,
+    #[command(flatten)]
+    network: Network,
     #[command(flatten)]
     connection: Connection,
 }
@@ -44,7 +50,8 @@ impl Create {
             idle_suspend_secs: self.idle_suspend,
             ttl_secs: self.ttl,
             ephemeral: Some(self.ephemeral),
-            ..self.size.settings()
+            drives: Some(self.drive),
+            ..self.network.add_to(self.size.settings())?
         };
         output::line(self.connection.client()?.create(&settings).await?)
     }

@@ -3,6 +3,8 @@
 mod cp;
 mod create;
 mod doctor;
+mod drive;
+mod egress;
 mod exec;
 mod fork;
 mod kill;
@@ -42,6 +44,8 @@ pub enum Command {
     Cp(cp::Cp),
     Preview(preview::Preview),
     Tunnel(tunnel::Tunnel),
+    Egress(egress::Egress),
+    Drive(drive::Drive),
     Fork(fork::Fork),
     Rollback(rollback::Rollback),
     Suspend(suspend::Suspend),
@@ -73,6 +77,8 @@ impl Command {
             Self::Create(command) => command.execute().await,
             Self::Ls(command) => command.execute().await,
             Self::Cp(command) => command.execute().await,
+            Self::Egress(command) => command.execute().await,
+            Self::Drive(command) => command.execute().await,
             Self::Fork(command) => command.execute().await,
             Self::Rollback(command) => command.execute().await,
             Self::Suspend(command) => command.execute().await,

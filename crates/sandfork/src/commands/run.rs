@@ -7,6 +7,7 @@ use sandfork_client::Client;
 
 use crate::host::{self, Host};
 use crate::interrupt::{Interrupted, Interrupts};
+use crate::network::Network;
 use crate::options::{Connection, Process, Size};
 use crate::{archive, attach, output};
 
@@ -30,6 +31,8 @@ pub struct Run {
     #[command(flatten)]
     process: Process,
     #[command(flatten)]
+    network: Network,
+    #[command(flatten)]
     connection: Connection,
     #[command(flatten)]
     host: Host,
@@ -44,7 +47,7 @@ impl Run {
             let cwd = exec.cwd.map_or(WORKSPACE.into(), |cwd| Path::new(WORKSPACE).join(cwd));
             exec.cwd = Some(cwd.display().to_string());
         }
-        let settings = CreateSandbox { ephemeral: Some(true), ..self.size.settings() };
+        let settings = CreateSandbox { ephemeral: Some(true), ..self.network.add_to(self.size.settings())? };
         let mut interrupts = Interrupts::catch()?;
 
         if self.connection.url.is_none() {

@@ -73,7 +73,7 @@ fn defaults() -> Config {
 
 impl Serve {
     pub async fn execute(self) -> Result<()> {
-        let config = Config {
+        let mut config = Config {
             warm_count: self.limits.warm_count,
             max_sandboxes: self.limits.max_sandboxes,
             default_vcpu_count: self.limits.vcpu_count,
@@ -87,6 +87,7 @@ impl Serve {
         };
         let (server, address) = Server::bind(self.listen, self.token)
             .with_context(|| format!("cannot listen on {}", self.listen))?;
+        config.uplink.api_port = Some(address.port());
         let mut interrupts = Interrupts::catch()?;
         let core = interrupts.abandon(host::open(config)).await?;
         tracing::info!("{}", host::describe_engine(&core).await);

@@ -1,9 +1,11 @@
 //! Every route, in one table. Previews take any path and method, and are told apart before it.
 
 mod daemon;
+mod drives;
 mod exec;
 mod files;
 mod images;
+mod network;
 mod pools;
 mod processes;
 mod sandboxes;
@@ -42,6 +44,8 @@ pub fn router(core: Core, previews: Arc<Previews>, auth_enabled: bool) -> Router
         .route("/sandboxes/{key}/suspend", post(sandboxes::suspend))
         .route("/sandboxes/{key}/fork", post(sandboxes::fork))
         .route("/sandboxes/{key}/rollback", post(sandboxes::rollback))
+        .route("/sandboxes/{key}/egress", get(network::policy).put(network::set_policy))
+        .route("/sandboxes/{key}/egress/log", get(network::log))
         .route("/sandboxes/{key}/exec", get(exec::attach).post(exec::run))
         .route("/sandboxes/{key}/exec-stream", get(processes::list).post(processes::start))
         .route("/sandboxes/{key}/exec-stream/{id}", delete(processes::signal))
@@ -67,6 +71,8 @@ pub fn router(core: Core, previews: Arc<Previews>, auth_enabled: bool) -> Router
         .route("/sandboxes/{key}/remove", post(files::remove))
         .route("/sandboxes/{key}/files", get(transfer::download).put(transfer::upload))
         .route("/sandboxes/{key}/archive", get(transfer::pack).put(transfer::unpack))
+        .route("/drives", get(drives::list).post(drives::create))
+        .route("/drives/{id}", delete(drives::delete))
         .route("/snapshots", get(snapshots::list))
         .route("/snapshots/import", post(snapshots::import))
         .route("/snapshots/{id}", delete(snapshots::delete))

@@ -1,5 +1,6 @@
 //! The rows, as seen from inside one transaction. A `record` column holds JSON whose fields are only ever added.
 
+mod drives;
 mod images;
 mod pools;
 mod sandboxes;
@@ -8,11 +9,12 @@ mod snapshots;
 use std::collections::HashSet;
 
 use anyhow::Result;
+pub use drives::DriveRecord;
 pub use images::ImageRecord;
 pub use pools::PoolRecord;
 use rusqlite::{OptionalExtension, Params, Transaction, params};
 pub use sandboxes::{Ending, SandboxRecord};
-use sandfork_api::Map;
+use sandfork_api::{AttachDrive, Egress, Map, RateLimit, Secret};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use snapshots::{Shelf, SnapshotRecord};
@@ -34,6 +36,23 @@ pub struct Settings {
     /// Where and as whom commands run unless they say otherwise.
     pub workdir: Option<String>,
     pub user: Option<String>,
+    pub drives: Vec<AttachDrive>,
+    pub rate_limit: Option<RateLimit>,
+    pub egress: Egress,
+    /// They never leave the database: not for history, nor in an export.
+    pub secrets: Vec<KeptSecret>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct KeptSecret {
+    pub secret: Secret,
+    pub placeholder: String,
+}
+
+impl Settings {
+    pub fn drive_ids(&self) -> Vec<String> {
+        self.drives.iter().map(|drive| drive.id.clone()).collect()
+    }
 }
 
 /// The first answer to an Idempotency-Key, and a fingerprint of what was asked.

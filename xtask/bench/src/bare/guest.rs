@@ -40,19 +40,23 @@ impl Guest {
     }
 
     async fn order(&self, verb: u8, length: usize) -> Result<()> {
-        let Err(error) = self.exchange(verb, length).await else { return Ok(()) };
+        self.order_with(verb, length, &[]).await
+    }
+
+    async fn order_with(&self, verb: u8, length: usize, text: &[u8]) -> Result<()> {
+        let Err(error) = self.exchange(verb, length, text).await else { return Ok(()) };
         let why = tokio::time::timeout(LAST_WORDS, self.vm.ended()).await;
         Err(error.context(format!("the bare guest: {}", why.unwrap_or_else(|_| "it still runs".into()))))
     }
 
-    async fn exchange(&self, verb: u8, length: usize) -> Result<()> {
+    async fn exchange(&self, verb: u8, length: usize, text: &[u8]) -> Result<()> {
         let mut link = self.link.lock().await;
         let Link { reader, writer, .. } = link.as_mut().context("it has hung up")?;
         let mut request = [verb; order::SIZE];
         request[1..].copy_from_slice(&(length as u64).to_le_bytes());
-        writer.write_all(&request).await?;
+        writer.write_all(&[&request, text].concat()).await?;
         let mut buffer = vec![1; length.min(PIECE)];
-        for done in (0..length).step_by(PIECE) {
+        for done in (text.len()..length).step_by(PIECE) {
             let piece = &mut buffer[..(length - done).min(PIECE)];
             match verb {
                 order::SINK => writer.write_all(piece).await?,
@@ -70,6 +74,10 @@ impl Guest {
     /// Runs `/bin/true`.
     pub async fn exec(&self) -> Result<()> {
         self.order(order::SPAWN, 0).await
+    }
+
+    pub async fn shell(&self, script: &str) -> Result<()> {
+        self.order_with(order::SHELL, script.len(), script.as_bytes()).await
     }
 
     pub async fn upload(&self, bytes: usize) -> Result<()> {

@@ -37,6 +37,7 @@ struct Host {
     engine: Installed,
     files: GuestFiles,
     launches: Cell<u32>,
+    engines_own_network: Cell<bool>,
 }
 
 /// All that a start needs, found beforehand so that no start pays for it.
@@ -70,7 +71,14 @@ impl Bare {
             image: directory.relative(&guest.image)?,
         };
         let jail = no_jail(directory.root());
-        let host = Host { store: Store::open(directory)?, jail, engine, files, launches: Cell::default() };
+        let host = Host {
+            store: Store::open(directory)?,
+            jail,
+            engine,
+            files,
+            launches: Cell::default(),
+            engines_own_network: Cell::default(),
+        };
         Ok(Self { template: host.boot(SHAPE).await.context("cannot boot the bare guest")?, host })
     }
 
@@ -99,6 +107,13 @@ impl Bare {
         self.start_from(&self.template).await
     }
 
+    pub async fn start_on_engines_own_network(&self) -> Result<Guest> {
+        self.host.engines_own_network.set(true);
+        let started = self.start().await;
+        self.host.engines_own_network.set(false);
+        started
+    }
+
     pub async fn time_start(&self) -> Result<f64> {
         let (took, guest) = timed(self.start()).await?;
         guest.destroy().await;
@@ -120,7 +135,9 @@ impl Host {
             image: self.store.path(&self.files.image),
             modules: self.store.path(&self.files.modules),
             disk,
+            drives: Vec::new(),
             origin,
+            engines_own_network: self.engines_own_network.get(),
         };
         let kind = self.engine.identity.kind;
         let guest = Guest::connect(kind, kind.engine().start(&self.jail, launch).await?.0).await?;
@@ -148,6 +165,7 @@ impl Host {
             memory: Default::default(),
             memory_layers: Vec::new(),
             disk: vec![blank],
+            surroundings: Default::default(),
         };
         let (capture, _) =
             store.copy(base, engine.pause(&guest.vm).await?, Some(SHELF.into())).await?.seal().await?;

@@ -1,5 +1,7 @@
 //! New sandboxes.
 
+use sandfork_api::{AttachDrive, CreateSandbox, RateLimit};
+
 use super::{AT_A_TIME, Findings, batch, time_bare_starts, time_start};
 use crate::bench::Bench;
 use crate::finding::{Finding, interleave, time};
@@ -21,6 +23,36 @@ pub async fn empty(bench: &Bench) -> Findings {
     Ok(vec![
         Finding::new("Create, pool empty", ours, "bare start", bare).at_most(1.2).plus(bench.allowance(2)),
     ])
+}
+
+pub async fn equipped(bench: &Bench) -> Findings {
+    let daemon = bench.daemon_without_pool().await?;
+    let id = daemon.client().create_drive(1024).await?.id;
+    let drive = |mount_path| CreateSandbox {
+        drives: Some(vec![AttachDrive { id: id.clone(), read_only: false, mount_path }]),
+        ..CreateSandbox::default()
+    };
+    let limit = RateLimit { bandwidth_bytes_per_sec: Some(100 << 20), ops_per_sec: Some(10_000) };
+    let kinds = [
+        ("a rate limit", CreateSandbox { rate_limit: Some(limit), ..CreateSandbox::default() }),
+        ("a drive", drive(None)),
+        ("a mounted drive", drive(Some("/data".into()))),
+    ];
+    let mut findings = Vec::new();
+    for (title, settings) in kinds {
+        let round = async || {
+            Ok([
+                time_start(daemon, daemon.client().create(&settings)).await?,
+                bench.bare().time_start().await?,
+            ])
+        };
+        // The first of a shape boots its template.
+        round().await?;
+        let [ours, bare] = interleave(bench.rounds(7), round).await?;
+        let finding = Finding::new(format!("Create with {title}, pool empty"), ours, "bare start", bare);
+        findings.push(finding.at_most(1.2).plus(bench.allowance(2)));
+    }
+    Ok(findings)
 }
 
 pub async fn burst(bench: &Bench) -> Findings {

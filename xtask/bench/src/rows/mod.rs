@@ -7,6 +7,7 @@ mod create;
 mod exec;
 mod files;
 mod fork;
+mod network;
 mod peer;
 mod ports;
 mod resume;
@@ -39,6 +40,7 @@ macro_rules! rows {
 const ROWS: &[Row] = rows! {
     "create-warm" => create::warm,
     "create-empty" => create::empty,
+    "create-equipped" => create::equipped,
     "create-burst" => create::burst,
     "exec" => exec::against_bare,
     "cli" => exec::from_cli,
@@ -47,6 +49,8 @@ const ROWS: &[Row] = rows! {
     "file-bulk" => files::bulk,
     "preview" => ports::preview,
     "tunnel" => ports::tunnel,
+    "network-download" => network::download,
+    "network-limits" => network::limits,
     "snapshot-time" => snapshot::against_full,
     "snapshot-large" => snapshot::large,
     "snapshot-large-full" => snapshot::large_against_full,
