@@ -4,6 +4,7 @@ import base64
 import gzip
 import hashlib
 import json
+import os
 import shutil
 import signal
 import tarfile
@@ -27,6 +28,7 @@ from harness.registry import (
     serving,
     token_server,
 )
+from harness.sample_image import make_layout, skopeo
 from harness.sockets import open_socket, read_until
 
 pytestmark = [
@@ -42,77 +44,9 @@ find data home -type f -exec sha256sum {} +
 """
 
 
-def lower_layer(scratch):
-    layer = Layer().busybox().musl_probe(scratch).program("crun")
-    layer.add("etc/passwd", b"root:x:0:0::/root:/bin/sh\napp:x:1234:1235::/home/app:/bin/sh\n")
-    layer.folder("home").folder("home/app", uid=1234, gid=1235, mode=0o750).folder("srv")
-    layer.folder("run/app", uid=1234, gid=1235, mode=0o2775).add("run/app/note", b"from the image")
-    for name in ["data", "data/opaque", "data/opaque/kept", "data/gone", "data/to-file", "data/real"]:
-        layer.folder(name)
-    for name in ["opaque/old", "opaque/kept/old", "gone/old", "to-file/old", "to-folder", "hidden", "later"]:
-        layer.add(f"data/{name}", name.encode())
-    layer.add("data/first", b"linked").hard_link("data/second", "data/first").hard_link(
-        "data/third", "data/first"
-    )
-    layer.add("data/setuid", b"x", mode=0o6755, uid=70000, gid=3).folder("data/sticky", mode=0o1777)
-    layer.add("data/marked", b"x", pax_headers={"SCHILY.xattr.user.note": "an xattr"})
-    layer.add("data/fifo", type=tarfile.FIFOTYPE).add(
-        "data/null", type=tarfile.CHRTYPE, devmajor=1, devminor=3
-    )
-    layer.add(b"data/not-utf8-\xff\xfe", b"x").add(f"data/{'n' * 255}", b"x").add(
-        "data/zeros", bytes(MIB) + b"x"
-    )
-    return layer.symlink("data/by-root", "/data/real").symlink("data/by-dots", "../../../data/real")
-
-
-def upper_layer():
-    layer = (
-        Layer().folder("data/opaque", mode=0o711).folder("data/opaque/kept").add("data/opaque/kept/new", b"1")
-    )
-    layer.add("data/opaque/.wh..wh..opq").add("data/opaque/new", b"2")
-    layer.add("data/.wh.hidden").add("data/.wh.gone").add("data/.wh.never-there")
-    layer.add("data/own", b"a whiteout spares its own layer").add("data/.wh.own")
-    layer.add("data/to-file", b"3").folder("data/to-folder").add("data/to-folder/new", b"4")
-    layer.add("data/third", b"no longer linked").hard_link("data/fourth", "data/first")
-    return layer.add("data/by-root/one", b"5").add("data/by-dots/two", b"6")
-
-
-def skopeo(*arguments):
-    tool("skopeo", "--insecure-policy", "copy", "--quiet", "--dest-tls-verify=false", *arguments)
-
-
 @pytest.fixture(scope="session")
 def home(tmp_path_factory):
-    """Holds `layout`, with the tags `app`, `arm` and `both`, and `unpacked`, umoci's own view of `app`."""
-    home = tmp_path_factory.mktemp("images")
-    app = ["--image", f"{home}/layout:app"]
-    tool("umoci", "init", "--layout", home / "layout")
-    tool("umoci", "new", *app)
-    for layer in (lower_layer(home), upper_layer()):
-        tool("umoci", "raw", "add-layer", *app, layer.save(home / "layer.tar"))
-    tool("umoci", "unpack", *app, home / "work")
-    (home / "work/rootfs/data/later").unlink()
-    (home / "work/rootfs/data/first").chmod(0o600)
-    tool("umoci", "repack", *app, home / "work")
-    settings = ["--config.env=KIND=image", "--config.env=BOTH=image", "--config.env=PATH=/bin"]
-    tool("umoci", "config", *app, *settings, "--config.user=app", "--config.workingdir=/made/for/it")
-    tool("umoci", "unpack", *app, home / "unpacked")
-    tool("umoci", "config", *app, "--tag=arm", "--architecture=arm64")
-
-    index = json.loads((home / "layout/index.json").read_text())
-    named = {entry["annotations"]["org.opencontainers.image.ref.name"]: entry for entry in index["manifests"]}
-    kind = "application/vnd.oci.image.index.v1+json"
-    for tag, members in {"both": {"arm": "arm64", "app": "amd64"}, "only-arm": {"arm": "arm64"}}.items():
-        entries = [
-            named[name] | {"platform": {"os": "linux", "architecture": cpu}} for name, cpu in members.items()
-        ]
-        content = json.dumps({"schemaVersion": 2, "mediaType": kind, "manifests": entries}).encode()
-        digest = hashlib.sha256(content).hexdigest()
-        (home / "layout/blobs/sha256" / digest).write_bytes(content)
-        entry = {"mediaType": kind, "digest": f"sha256:{digest}", "size": len(content)}
-        index["manifests"].append(entry | {"annotations": {"org.opencontainers.image.ref.name": tag}})
-    (home / "layout/index.json").write_text(json.dumps(index))
-    return home
+    return make_layout(tmp_path_factory.mktemp("images"))
 
 
 @pytest.fixture(scope="session")
@@ -173,17 +107,15 @@ def test_a_guest_sees_the_tree_that_umoci_unpacks(guest, home):
         rootfs / "bin/sh", "-c", DESCRIBE, cwd=rootfs, env={"PATH": str(rootfs / "bin")}
     ).splitlines()
     assert sorted(seen) == sorted(expected)
-    assert guest.sh("find /data/opaque /data/real /data/own | sort", user="root").split() == [
-        f"/data/{name}"
-        for name in ["opaque", "opaque/kept", "opaque/kept/new", "opaque/new", "own", "real", "real/one", "real/two"]
-    ]
+    merged = guest.sh("find opaque real own ! -type d | sort", user="root", cwd="/data").split()
+    assert merged == ["opaque/kept/new", "opaque/new", "own", "real/one", "real/two"]
     assert guest.sh("probe /data/marked user.note") == "an xattr"
     assert guest.sh("stat -c '%u:%g %a' /run/app; cat /run/app/note") == "1234:1235 2775\nfrom the image"
 
 
 def test_env_workdir_and_user_apply_everywhere_and_after_a_resume(api, guest):
-    script, expected = 'echo "<$KIND $BOTH $HOME $(pwd) $(id -u):$(id -g)>"', "image sandbox /home/app"
-    expected = f"<{expected} /made/for/it 1234:1235>"
+    script = 'echo "<$KIND $BOTH $HOME $(pwd) $(id -u):$(id -g)>"'
+    expected = "<image sandbox /home/app /made/for/it 1234:1235>"
     box = api.resume(guest.snapshot())
     assert box.describe()["image_id"] == api.history()[guest.id]["image_id"] == "app"
     assert box.sh(script) == expected
@@ -379,6 +311,15 @@ def test_passwords_tokens_and_tls(daemon, home, hub, tmp_path):
     assert not any(secret in daemon.log() for secret in (PASSWORD, LOGIN, REFRESH_TOKEN))
 
 
+def test_plain_http_needs_permission_and_a_proxy_is_used(daemon, meddler):
+    proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://{meddler.address}")
+    proxies |= {name.lower(): value for name, value in proxies.items()} | {"NO_PROXY": "", "no_proxy": ""}
+    daemon.start("--insecure-registry", "allowed.invalid", **proxies)
+    add(daemon, ref="other.invalid/team/app:1").refused(502, "registry_failed", "cannot reach other.invalid")
+    assert meddler.requests == []
+    assert add(daemon, ref="allowed.invalid/team/app:1").status == 200
+
+
 def test_digests_are_verified_and_a_broken_download_goes_on(importer, hub, meddler):
     digest = add(importer, ref=f"{hub}/team/app:1").json["digest"]
     importer.api.call("DELETE", "/images/new")
@@ -409,6 +350,11 @@ def test_an_interrupted_pull_leaves_nothing_and_two_callers_share_one(importer, 
     with importer.cli.start("image", "pull", reference):
         eventually(progress)
         importer.kill()
+    importer.start(SANDFORK_CRASH_AT="image.written")
+    assert files(importer) == []
+    importer.cli.fails("image", "pull", f"{meddler.upstream}/team/app:1")
+    importer.process.wait()
+    assert len(files(importer)) == 1
     importer.start()
     assert (api.images(), files(importer)) == ({}, [])
 
@@ -440,3 +386,9 @@ def test_run_without_a_daemon_pulls_once(daemon, meddler, tmp_path):
     assert "404" in daemon.host_cli.fails(
         "run", "--image", f"{meddler.address}/none", "--", "true", status=125
     )
+    # That run also looked for what has gone unused.
+    assert len(files(daemon, "cache")) == 2
+    for path in files(daemon, "cache"):
+        os.utime(path, (0, 0))
+    daemon.host_cli.fails("run", "--image", tmp_path / "note", "--", "true", status=125)
+    assert (files(daemon, "cache"), list(daemon.data_dir.glob("templates/*@*"))) == ([], [])

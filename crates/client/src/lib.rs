@@ -2,9 +2,11 @@
 //!
 //! Wherever a method takes a `key`, it is a sandbox's id or name.
 
+mod drives;
 mod error;
 mod files;
 mod images;
+mod network;
 mod process;
 mod sandboxes;
 mod snapshots;

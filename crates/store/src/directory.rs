@@ -58,7 +58,7 @@ impl DataDir {
             Role::Daemon => "state".into(),
             Role::Private => format!("runs/{}", uuid::Uuid::new_v4().simple()),
         };
-        for name in ["layers", "views", "vms"] {
+        for name in ["drives", "layers", "views", "vms"] {
             private(&root.join(&state).join(name))?;
         }
         // Guests' memory and disks are below it, with modes that only a jail narrows.
@@ -83,6 +83,10 @@ impl DataDir {
         self.state.starts_with("runs/")
     }
 
+    pub(crate) fn drives(&self) -> PathBuf {
+        self.state().join("drives")
+    }
+
     pub fn vms(&self) -> PathBuf {
         self.state().join("vms")
     }
@@ -99,23 +103,27 @@ impl DataDir {
 
     /// Removes what `is_stale` picks among the shared files, unless `needed` holds it or something in it, or
     /// another run is under way that might be using it.
-    pub fn prune(&self, needed: &HashSet<String>, is_stale: impl Fn(&str) -> bool) -> Result<()> {
+    ///
+    /// Freeing a large file is slow, and happens only as the result is dropped: do that with no lock held.
+    pub fn prune(&self, needed: &HashSet<String>, is_stale: impl Fn(&str) -> bool) -> Result<Vec<File>> {
         let turn = lock_file(&self.root.join("runs"))?;
         turn.lock()?;
         if abandoned_runs(&self.root.join("runs"))?.1 > usize::from(self.is_private()) {
-            return Ok(());
+            return Ok(Vec::new());
         }
+        let mut removed = Vec::new();
         let needed: HashSet<_> = needed.iter().flat_map(|path| Path::new(path).ancestors()).collect();
         for shelf in ["guest", "engines", "templates", IMAGES, CACHE] {
             for entry in fs::read_dir(self.root.join(shelf)).into_iter().flatten().flatten() {
                 let path = self.relative(&entry.path())?;
                 if !needed.contains(Path::new(&path)) && is_stale(&path) {
                     tracing::info!(path, "removing what no snapshot needs any more");
+                    removed.extend(File::open(entry.path()));
                     fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()))?;
                 }
             }
         }
-        Ok(())
+        Ok(removed)
     }
 }
 

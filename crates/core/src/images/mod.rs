@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use sandfork_api::{Code, CreateSandbox, ImageImport, Result};
-use sandfork_engine::Shape;
+use sandfork_engine::{NO_DRIVES, Shape};
 use sandfork_oci::Job;
 use sandfork_store::{Capture, Durability, ImageRecord, Pin, Settings};
 
@@ -124,6 +124,9 @@ impl Core {
     /// What a new sandbox of `image` and `shape` starts from.
     pub(crate) async fn template(&self, image: &Image, shape: Shape) -> Result<Capture> {
         match &image.warm {
+            Some(_) if shape.drives != NO_DRIVES => {
+                validate::invalid(format!("image {} is warm, so it cannot take drives", image.record.id))
+            }
             Some(pin) => pin.load().await.internal("read the image"),
             None => self.0.templates.get(&image.record.root, shape).await,
         }
@@ -180,7 +183,10 @@ impl Core {
                 return Err(error);
             }
             drop(image);
-            core.prune(false).await.internal("free the image's space")
+            if let Err(error) = core.prune(false).await {
+                tracing::warn!(image = id, "cannot free its space yet: {error:#}");
+            }
+            Ok(())
         })
         .await
     }
@@ -211,7 +217,9 @@ impl Core {
             needed.extend(
                 roots.iter().flat_map(|&root| [root.into(), format!("{root}{}", sandfork_store::DRAFT)]),
             );
-            core.0.templates.prune(needed, &roots, &surplus, at_start)
+            let removed = core.0.templates.prune(needed, &roots, &surplus, at_start);
+            drop(catalog);
+            removed.map(drop)
         })
         .await?
     }

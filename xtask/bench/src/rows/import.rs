@@ -60,7 +60,7 @@ pub async fn against_tar(bench: &Bench) -> Findings {
         daemon.client().delete_image(&request.id).await?;
         Ok([ours, tar, peak, before])
     };
-    let [ours, tar, peak, before] = interleave(bench.rounds(3), round).await?;
+    let [ours, tar, peak, before] = interleave(bench.rounds(2), round).await?;
     fs::remove_dir_all(&layout)?;
     let import = Finding::new(format!("OCI import of {} MiB", count * LAYER_MIB), ours, "tar -x", tar);
     let memory = Finding::new("The daemon's peak memory during it", peak, "its size before", before);
