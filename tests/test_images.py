@@ -164,15 +164,18 @@ def test_an_image_in_use_stays_and_history_outlives_it(api, shared_daemon, hub):
 
 def test_a_warm_image_starts_with_its_processes_and_outlives_its_snapshot(daemon):
     api = daemon.start()
-    snapshot = api.create(env={"A": "1", "B": "1"}, tags={"not": "inherited"}).start_counter(at=41).snapshot()
+    secrets = [{"env": "TOKEN", "value": "not inherited", "domains": ["example.invalid"]}]
+    base = api.create(env={"A": "1", "B": "1"}, tags={"a": "b"}, egress={"mode": "deny_all"}, secrets=secrets)
+    snapshot = base.start_counter(at=41).snapshot()
     assert daemon.cli("image", "warm", snapshot, "--id", "ready") == "ready"
     api.call("DELETE", f"/snapshots/{snapshot}")
     daemon.terminate()
     daemon.start()
 
     first, second = (api.create(image_id="ready", env={"B": "2"}) for _ in range(2))
-    assert (first.count(1), second.count(2), first.sh("echo $A$B")) == (42, 43, "12")
+    assert (first.count(1), second.count(2), first.sh("echo $A$B$TOKEN")) == (42, 43, "12")
     assert first.describe()["tags"] == {}
+    assert api.call("GET", f"{first.route}/egress")["mode"] == "deny_all"
     assert first.sh("head -c16 /dev/urandom | od") != second.sh("head -c16 /dev/urandom | od")
     reply = api.request("POST", "/sandboxes", {"image_id": "ready", "mem_size_mib": 256})
     reply.refused(400, "invalid_request", "mem_size_mib 512")

@@ -1,7 +1,6 @@
-"""Buckets of a real S3 server, mounted by Debian's rclone. The guest reaches the server through a tunnel."""
+"""Buckets of a real S3 server, mounted by Debian's rclone."""
 
 import json
-from contextlib import closing
 
 import pytest
 import sandkiln
@@ -34,47 +33,44 @@ def test_a_bucket_is_read_written_forked_and_unmounted(daemon, s3, tmp_path):
         Layer().busybox().program("rclone").program("fusermount3").symlink("bin/fusermount", "fusermount3")
     )
     api.call("POST", "/images", {"id": "rclone", "path": str(layer.save(tmp_path / "root.tar"))})
-    box = api.create(image_id="rclone", **TINY)
+    box = api.create(image_id="rclone", egress={"mode": "deny_all", "allow_cidrs": ["127.0.0.1/32"]}, **TINY)
+    bucket = BUCKET | {"endpoint": f"http://host.sandfork.internal:{s3.port}"}
     client = sandkiln.Sandbox.attach(box.id, base_url=api.url)
-    with closing(client.tunnel(9000, s3.port)):
-        wrong = box.request("mounts", **BUCKET | {"secret_key": "a-wrong-key"})
-        wrong.refused(400, "guest_error", "SignatureDoesNotMatch")
-        box.request("mounts", **BUCKET | {"bucket": "missing"}).refused(400, "guest_error", "not found")
-        mount = client.mount(**BUCKET)
-        box.request("mounts", **BUCKET | {"mount_path": "/mnt//a bucket/"}).refused(409, "conflict")
-        assert box.read("/mnt/a bucket/folder/given") == b"from the bucket"
-        box.write("/mnt/a bucket/folder/given", b"replaced")
-        eventually(lambda: s3.rclone("cat", ":s3:shared/folder/given") == b"replaced")
+    wrong = box.request("mounts", **bucket | {"secret_key": "a-wrong-key"})
+    wrong.refused(400, "guest_error", "SignatureDoesNotMatch")
+    box.request("mounts", **bucket | {"bucket": "missing"}).refused(400, "guest_error", "not found")
+    mount = client.mount(**bucket)
+    box.request("mounts", **bucket | {"mount_path": "/mnt//a bucket/"}).refused(409, "conflict")
+    assert box.read("/mnt/a bucket/folder/given") == b"from the bucket"
+    box.write("/mnt/a bucket/folder/given", b"replaced")
+    eventually(lambda: s3.rclone("cat", ":s3:shared/folder/given") == b"replaced")
 
-        view = client.mount(**BUCKET | {"bucket": "shared/folder", "mount_path": "/view", "read_only": True})
-        assert box.sh("cat /view/given", user="1000") == "replaced"
-        assert "Read-only" in box.run("echo no >/view/new")["stderr"]
-        assert client.list_mounts() == [mount, view]
-        assert (view.bucket, view.endpoint, view.read_only) == ("shared/folder", BUCKET["endpoint"], True)
-        shown = [
-            wrong.json,
-            api.call("GET", f"{box.route}/exec-stream"),
-            box.sh("cat /proc/*/cmdline; mount"),
-        ]
-        assert not any(
-            key in json.dumps(shown) + daemon.log() for key in (ACCESS_KEY, SECRET_KEY, "a-wrong-key")
-        )
+    view = client.mount(**bucket | {"bucket": "shared/folder", "mount_path": "/view", "read_only": True})
+    assert box.sh("cat /view/given", user="1000") == "replaced"
+    assert "Read-only" in box.run("echo no >/view/new")["stderr"]
+    assert client.list_mounts() == [mount, view]
+    assert (view.bucket, view.endpoint, view.read_only) == ("shared/folder", bucket["endpoint"], True)
+    shown = [
+        wrong.json,
+        api.call("GET", f"{box.route}/exec-stream"),
+        box.sh("cat /proc/*/cmdline; mount"),
+    ]
+    assert not any(key in json.dumps(shown) + daemon.log() for key in (ACCESS_KEY, SECRET_KEY, "a-wrong-key"))
 
-        [child] = box.fork()
-        box.sh("head -c 1000000 /dev/urandom >/last; cp /last '/mnt/a bucket'")
-        client.unmount(mount.id)
-        assert s3.rclone("cat", ":s3:shared/last") == box.read("/last")
-        box.call("exec-stream", command="sleep", args=["600"], cwd="/view")
-        client.unmount(view.id)
-        assert (client.list_mounts(), box.sh("find /mnt /view -type f")) == ([], "")
-        api.request("DELETE", f"{box.route}/mounts/{view.id}").refused(404, "mount_not_found")
+    [child] = box.fork()
+    box.sh("head -c 1000000 /dev/urandom >/last; cp /last '/mnt/a bucket'")
+    client.unmount(mount.id)
+    assert s3.rclone("cat", ":s3:shared/last") == box.read("/last")
+    box.call("exec-stream", command="sleep", args=["600"], cwd="/view")
+    client.unmount(view.id)
+    assert (client.list_mounts(), box.sh("find /mnt /view -type f")) == ([], "")
+    api.request("DELETE", f"{box.route}/mounts/{view.id}").refused(404, "mount_not_found")
 
     forked = sandkiln.Sandbox.attach(child.id, base_url=api.url)
     assert forked.list_mounts() == [mount, view]
-    with closing(forked.tunnel(9000, s3.port)):
-        child.sh("echo forked >'/mnt/a bucket/child'; rm /bin/fusermount*")
-        eventually(lambda: b"child" in s3.rclone("lsf", ":s3:shared"))
-        child.request("mounts", **BUCKET | {"mount_path": "/other"}).refused(400, "guest_error", "fusermount")
+    child.sh("echo forked >'/mnt/a bucket/child'; rm /bin/fusermount*")
+    eventually(lambda: b"child" in s3.rclone("lsf", ":s3:shared"))
+    child.request("mounts", **bucket | {"mount_path": "/other"}).refused(400, "guest_error", "fusermount")
 
 
 def test_a_mount_that_cannot_work_names_what_is_missing(api, box):

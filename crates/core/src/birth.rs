@@ -90,7 +90,7 @@ impl Core {
             ephemeral: request.ephemeral.unwrap_or_default(),
             drives,
             rate_limit: request.rate_limit,
-            egress: request.egress.unwrap_or_default(),
+            egress: request.egress.unwrap_or_else(|| image.egress()),
             ..Settings::default()
         };
         let mut settings = image.under(settings);

@@ -64,7 +64,15 @@ impl Core {
     }
 
     async fn warm_image(&self, snapshot_id: String) -> Result<(ImageRecord, Option<Pin>)> {
-        let (snapshot, pin) = self.find_snapshot(None, &snapshot_id).await?;
+        let (mut snapshot, pin) = self.find_snapshot(None, &snapshot_id).await?;
+        if !snapshot.settings.drives.is_empty() {
+            return validate::invalid(format!(
+                "snapshot {snapshot_id} has drives, which an image cannot have"
+            ));
+        }
+        for kept in &snapshot.settings.secrets {
+            snapshot.settings.env.remove(&kept.secret.env);
+        }
         let manifest = pin.load().await.internal("read the snapshot")?.manifest;
         self.0.host.bundle_for(&manifest)?;
         let record = ImageRecord {
@@ -74,6 +82,7 @@ impl Core {
             env: snapshot.settings.env,
             workdir: snapshot.settings.workdir,
             user: snapshot.settings.user,
+            egress: snapshot.settings.egress,
             snapshot_id: Some(snapshot_id),
             ..ImageRecord::default()
         };

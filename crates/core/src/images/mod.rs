@@ -8,7 +8,7 @@ mod cache;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use sandfork_api::{Code, CreateSandbox, ImageImport, Result};
+use sandfork_api::{Code, CreateSandbox, Egress, ImageImport, Result};
 use sandfork_engine::{NO_DRIVES, Shape};
 use sandfork_oci::Job;
 use sandfork_store::{Capture, Durability, ImageRecord, Pin, Settings};
@@ -61,6 +61,11 @@ impl Image {
                 self.record.id
             ))
         })
+    }
+
+    /// A warm image's processes stay as confined as they were, unless the create says otherwise.
+    pub fn egress(&self) -> Egress {
+        self.record.egress.clone()
     }
 
     /// `settings` on top of what the image says.

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use rusqlite::{OptionalExtension, params};
-use sandfork_api::Map;
+use sandfork_api::{Egress, Map};
 use sandfork_engine::Shape;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,8 @@ pub struct ImageRecord {
     pub env: Map,
     pub workdir: Option<String>,
     pub user: Option<String>,
+    /// For sandboxes that are created without a policy.
+    pub egress: Egress,
     /// Where it came from.
     pub reference: Option<String>,
     pub path: Option<String>,
