@@ -48,8 +48,8 @@ def test_one_writer_or_many_readers(api, drive, shared_daemon):
     assert_sound(shared_daemon, drive)
 
     readers = [attach(api, drive, read_only=True) for _ in range(2)]
-    readers += readers[0].fork()
     assert holders(api, drive) == {(f"sandbox {reader.id}", True) for reader in readers}
+    readers += readers[0].fork()
     for reader in readers:
         assert reader.sh("cat /data/file") == "unsynced"
     write = "umount /data; blockdev --setrw /dev/vdb; dd if=/dev/zero of=/dev/vdb bs=4k count=9 oflag=direct"

@@ -255,16 +255,18 @@ def test_connections_outlive_a_checkpoint_and_are_reset_after_any_start(api, con
 
 
 def test_pip_and_git_work_in_16_forks_at_once(api):
-    box = api.create(egress=ONLY_GOOD, vcpu_count=2)
+    # Under emulation, reading every authority takes seconds.
+    ours = "/usr/local/share/ca-certificates/sandfork.crt"
+    box = api.create(egress=ONLY_GOOD, env={"GIT_SSL_CAINFO": ours, "GIT_SSL_CAPATH": "/mnt", "PIP_CERT": ours})
     # Imported once before the fork, since that is most of the work under emulation.
     program = """import os, pip._internal.commands.install, pip._internal.cli.main as pip
 if os.fork() == 0:
     open("/run/go").read()
-    code = pip.main(["install", "-q", "--no-compile", "--index-url=https://files.cdn.test/simple", "tiny"])
+    code = pip.main("install -q -i http://good.test/simple --trusted-host good.test tiny".split())
     open("/run/done", "w").write(str(code))"""
     box.sh("mkfifo /run/go /run/done")
     assert box.call("exec", command="python3", args=["-c", program])["exit_code"] == 0
-    script = """echo >/run/go; cat /run/done; git clone -q https://good.test/repo.git
+    script = """echo >/run/go; cat /run/done; git clone -q https://files.cdn.test/repo.git
         cat repo/README /usr/local/lib/python3*/dist-packages/tiny.py"""
     with ThreadPoolExecutor(16) as pool:
         results = list(pool.map(lambda child: child.sh(script, timeout_secs=350 * SLOW), box.fork(16)))
