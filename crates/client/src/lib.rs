@@ -5,6 +5,7 @@
 mod drives;
 mod error;
 mod files;
+mod images;
 mod network;
 mod process;
 mod sandboxes;

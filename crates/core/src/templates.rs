@@ -168,7 +168,7 @@ impl Templates {
         roots: &[&str],
         surplus: &[String],
         at_start: bool,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Vec<File>> {
         let store = &self.host.store;
         needed.extend(self.host.guest.each().map(str::to_owned));
         needed.insert(store.directory().relative(&self.host.engine.bundle.directory)?);

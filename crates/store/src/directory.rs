@@ -103,23 +103,27 @@ impl DataDir {
 
     /// Removes what `is_stale` picks among the shared files, unless `needed` holds it or something in it, or
     /// another run is under way that might be using it.
-    pub fn prune(&self, needed: &HashSet<String>, is_stale: impl Fn(&str) -> bool) -> Result<()> {
+    ///
+    /// Freeing a large file is slow, and happens only as the result is dropped: do that with no lock held.
+    pub fn prune(&self, needed: &HashSet<String>, is_stale: impl Fn(&str) -> bool) -> Result<Vec<File>> {
         let turn = lock_file(&self.root.join("runs"))?;
         turn.lock()?;
         if abandoned_runs(&self.root.join("runs"))?.1 > usize::from(self.is_private()) {
-            return Ok(());
+            return Ok(Vec::new());
         }
+        let mut removed = Vec::new();
         let needed: HashSet<_> = needed.iter().flat_map(|path| Path::new(path).ancestors()).collect();
         for shelf in ["guest", "engines", "templates", IMAGES, CACHE] {
             for entry in fs::read_dir(self.root.join(shelf)).into_iter().flatten().flatten() {
                 let path = self.relative(&entry.path())?;
                 if !needed.contains(Path::new(&path)) && is_stale(&path) {
                     tracing::info!(path, "removing what no snapshot needs any more");
+                    removed.extend(File::open(entry.path()));
                     fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()))?;
                 }
             }
         }
-        Ok(())
+        Ok(removed)
     }
 }
 

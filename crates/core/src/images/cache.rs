@@ -45,8 +45,9 @@ pub fn expire(store: &Store) -> Result<()> {
         let used = store.path(path).metadata().and_then(|file| file.modified());
         path.ends_with(DRAFT) || used.map_or(true, |used| used.elapsed().is_ok_and(|age| age > KEEP))
     };
-    store.directory().prune(&HashSet::new(), |path| {
+    let is_stale = |path: &str| {
         let root = root_of(path).unwrap_or_else(|| path.into());
         root.starts_with(CACHE) && is_expired(&root)
-    })
+    };
+    store.directory().prune(&HashSet::new(), is_stale).map(drop)
 }

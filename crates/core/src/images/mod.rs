@@ -183,7 +183,10 @@ impl Core {
                 return Err(error);
             }
             drop(image);
-            core.prune(false).await.internal("free the image's space")
+            if let Err(error) = core.prune(false).await {
+                tracing::warn!(image = id, "cannot free its space yet: {error:#}");
+            }
+            Ok(())
         })
         .await
     }
@@ -214,7 +217,9 @@ impl Core {
             needed.extend(
                 roots.iter().flat_map(|&root| [root.into(), format!("{root}{}", sandfork_store::DRAFT)]),
             );
-            core.0.templates.prune(needed, &roots, &surplus, at_start)
+            let removed = core.0.templates.prune(needed, &roots, &surplus, at_start);
+            drop(catalog);
+            removed.map(drop)
         })
         .await?
     }

@@ -7,9 +7,11 @@ mod drive;
 mod egress;
 mod exec;
 mod fork;
+mod image;
 mod kill;
 mod logs;
 mod ls;
+mod pool;
 mod preview;
 mod ps;
 mod rm;
@@ -52,6 +54,8 @@ pub enum Command {
     Stop(stop::Stop),
     Rm(rm::Rm),
     Snapshot(snapshot::Snapshot),
+    Image(image::Image),
+    Pool(pool::Pool),
 }
 
 impl Command {
@@ -85,6 +89,8 @@ impl Command {
             Self::Stop(command) => command.execute().await,
             Self::Rm(command) => command.execute().await,
             Self::Snapshot(command) => command.execute().await,
+            Self::Image(command) => command.execute().await,
+            Self::Pool(command) => command.execute().await,
         }
         .map(|()| 0)
     }
