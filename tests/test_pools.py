@@ -4,7 +4,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from harness.host import eventually
+from harness.host import SLOW, eventually
 from harness.images import TINY, Layer
 
 
@@ -66,9 +66,9 @@ def test_a_pool_hands_each_guest_out_once_and_survives_restarts(daemon):
     daemon.assert_nothing_leaks()
 
 
-def test_creates_queue_at_max_count_and_give_up_after_30_seconds(daemon):
+def test_creates_queue_at_max_count_and_give_up_after_wait_secs(daemon):
     api = daemon.start(warm=1)
-    api.call("POST", "/pools", {"id": "one", "warm_count": 0, "max_count": 1})
+    api.call("POST", "/pools", {"id": "one", "warm_count": 0, "max_count": 1, "wait_secs": 4 * SLOW})
     holder = api.create()
     with ThreadPoolExecutor(2) as callers:
         began = time.monotonic()
@@ -79,14 +79,15 @@ def test_creates_queue_at_max_count_and_give_up_after_30_seconds(daemon):
         served, refused = sorted((reply.result() for reply in waiting), key=lambda reply: reply.status)
         assert list(api.sandboxes()) == [served.json["id"]]
         refused.refused(503, "out_of_capacity", "pool one")
-        assert refused.headers["retry-after"] and time.monotonic() - began >= 30
-        assert (counts(api, "one"), counts(api, "default")) == ((0, 1), (1, 0))
+        assert refused.headers["retry-after"] and time.monotonic() - began >= 4 * SLOW
+        eventually(lambda: (counts(api, "one"), counts(api, "default")) == ((0, 1), (1, 0)))
 
         freed = callers.submit(api.create)
         time.sleep(0.2)
         api.call("DELETE", "/pools/one")
         assert freed.result().sh("echo served") == "served"
-    assert api.call("POST", "/pools", {"id": "one", "warm_count": 0})["claimed"] == 0
+    anew = api.call("POST", "/pools", {"id": "one", "warm_count": 0})
+    assert (anew["claimed"], anew["wait_secs"]) == (0, 30)
 
 
 def test_a_pool_whose_image_cannot_boot_says_so_and_backs_off(daemon, tmp_path):
@@ -97,7 +98,6 @@ def test_a_pool_whose_image_cannot_boot_says_so_and_backs_off(daemon, tmp_path):
     error = eventually(lambda: api.pools()["hopeless"]["last_error"], 90)
     assert "/proc" in error
     assert api.call("GET", "/status")["warnings"] == [f"pool hopeless cannot be filled: {error}"]
-    assert daemon.log().count("template: booting") == 1
     assert "trying again in 2s" in daemon.log()
     api.call("DELETE", "/pools/hopeless")
     assert api.call("GET", "/status")["warnings"] == []

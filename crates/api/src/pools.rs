@@ -11,6 +11,8 @@ pub struct CreatePool {
     pub disk_size_mib: Option<u32>,
     /// Of ready and claimed sandboxes together.
     pub max_count: Option<u32>,
+    /// How long a create waits at `max_count`.
+    pub wait_secs: Option<u32>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -22,6 +24,7 @@ pub struct Pool {
     pub disk_size_mib: u32,
     pub warm_count: u32,
     pub max_count: Option<u32>,
+    pub wait_secs: u32,
     pub warm_ready: u64,
     /// Sandboxes that were created through it and have not ended.
     pub claimed: u64,

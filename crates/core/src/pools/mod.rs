@@ -24,7 +24,8 @@ use crate::{Core, new_id, validate};
 
 /// The id and key of the pool that `--warm-count` sets. It is not recorded.
 const DEFAULT: &str = "default";
-const QUEUE_PATIENCE: Duration = Duration::from_secs(30);
+const DEFAULT_WAIT_SECS: u32 = 30;
+const MAX_WAIT_SECS: u32 = 3600;
 const MAX_ID_BYTES: usize = 256;
 
 #[derive(Default)]
@@ -72,6 +73,7 @@ impl Pool {
             disk_size_mib: record.shape.disk_mib,
             warm_count: record.warm_count,
             max_count: record.max_count,
+            wait_secs: record.wait_secs,
             warm_ready: stock.ready.len() as u64,
             claimed: stock.claimed.len() as u64,
             last_error: stock.trouble.clone(),
@@ -125,6 +127,7 @@ impl Core {
     pub(crate) async fn take_place(&self, id: &str, image: &Image, shape: Shape) -> Result<Option<String>> {
         let pools = &self.0.pools;
         let Some(first) = pools.matching(image, shape).into_iter().next() else { return Ok(None) };
+        let patience = Duration::from_secs(first.record.wait_secs.into());
         let queueing = async {
             let _turn = first.queue.lock().await;
             loop {
@@ -135,12 +138,11 @@ impl Core {
                 }
             }
         };
-        match self.0.closing.run_until_cancelled(tokio::time::timeout(QUEUE_PATIENCE, queueing)).await {
+        match self.0.closing.run_until_cancelled(tokio::time::timeout(patience, queueing)).await {
             Some(Ok(key)) => Ok(key),
             _ => self.refuse_if_closing().and(Err(Code::OutOfCapacity.because(format!(
                 "pool {} stayed at its max_count for {} s; stop some of its sandboxes",
-                first.record.id,
-                QUEUE_PATIENCE.as_secs()
+                first.record.id, first.record.wait_secs
             )))),
         }
     }
@@ -174,7 +176,15 @@ impl Core {
             let (id, key) = (DEFAULT.into(), DEFAULT.into());
             records.insert(
                 0,
-                PoolRecord { id, key, image_id: None, shape: default_shape, warm_count, max_count: None },
+                PoolRecord {
+                    id,
+                    key,
+                    image_id: None,
+                    shape: default_shape,
+                    warm_count,
+                    max_count: None,
+                    wait_secs: DEFAULT_WAIT_SECS,
+                },
             );
         }
         for record in records {
@@ -213,15 +223,25 @@ impl Core {
 
     /// It fills in the background.
     pub async fn add_pool(&self, request: CreatePool) -> Result<sandfork_api::Pool> {
-        let CreatePool { id, warm_count, image_id, vcpu_count, mem_size_mib, disk_size_mib, max_count } =
-            request;
+        let CreatePool {
+            id,
+            warm_count,
+            image_id,
+            vcpu_count,
+            mem_size_mib,
+            disk_size_mib,
+            max_count,
+            wait_secs,
+        } = request;
         validate::within("the length of id", id.len(), 1..=MAX_ID_BYTES)?;
         validate::within("warm_count", warm_count, 0..=self.0.config.max_sandboxes)?;
         validate::within("max_count", max_count.unwrap_or(1), 1..=u32::MAX)?;
+        let wait_secs =
+            validate::within("wait_secs", wait_secs.unwrap_or(DEFAULT_WAIT_SECS), 1..=MAX_WAIT_SECS)?;
         let image = self.0.images.find(image_id.as_deref())?;
         let sizes = CreateSandbox { vcpu_count, mem_size_mib, disk_size_mib, ..CreateSandbox::default() };
         let shape = image.shape(&self.0.config, &sizes)?;
-        let record = PoolRecord { id, key: new_id(), image_id, shape, warm_count, max_count };
+        let record = PoolRecord { id, key: new_id(), image_id, shape, warm_count, max_count, wait_secs };
         self.detached(async move |core| {
             let _turn = core.0.locks.lock(Kind::Pool, &record.id).await;
             if core.0.pools.find(|other| other.id == record.id).is_some() {

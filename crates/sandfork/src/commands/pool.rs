@@ -30,9 +30,12 @@ enum Verb {
         /// How many to keep ready
         #[arg(long, value_name = "COUNT", default_value_t = 1)]
         warm: u32,
-        /// Ready and claimed together; further creates wait up to 30 s [default: no limit]
+        /// Ready and claimed together; further creates wait [default: no limit]
         #[arg(long, value_name = "COUNT")]
         max: Option<u32>,
+        /// How long they wait before they fail [default: 30]
+        #[arg(long, value_name = "SECS", requires = "max")]
+        wait: Option<u32>,
         #[command(flatten)]
         image: ImageChoice,
         #[command(flatten)]
@@ -58,7 +61,7 @@ impl Pool {
     pub async fn execute(self) -> Result<()> {
         let client = self.connection.client()?;
         match self.verb {
-            Verb::Create { id, warm: warm_count, max: max_count, image, size } => {
+            Verb::Create { id, warm: warm_count, max: max_count, wait: wait_secs, image, size } => {
                 let image_id = image.obtain(&client).await?.map(|image| image.id);
                 let CreateSandbox { vcpu_count, mem_size_mib, disk_size_mib, .. } = size.settings();
                 let pool = CreatePool {
@@ -69,6 +72,7 @@ impl Pool {
                     mem_size_mib,
                     disk_size_mib,
                     max_count,
+                    wait_secs,
                 };
                 output::line(client.add_pool(&pool).await?.id)
             }

@@ -14,6 +14,7 @@ pub struct PoolRecord {
     pub shape: Shape,
     pub warm_count: u32,
     pub max_count: Option<u32>,
+    pub wait_secs: u32,
 }
 
 impl Records<'_> {
