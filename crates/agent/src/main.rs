@@ -13,6 +13,7 @@ mod process;
 mod renew;
 mod serial;
 mod trust;
+mod warm_up;
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -29,13 +30,15 @@ struct Agent {
 }
 
 fn main() {
+    if std::process::id() != 1 {
+        return;
+    }
     // The kernel panics when PID 1 exits, which ends the machine and shows the host this line.
     let Err(error) = run();
     eprintln!("sandfork-agent: {error:#}");
 }
 
 fn run() -> Result<!> {
-    anyhow::ensure!(std::process::id() == 1, "this program runs only as a guest's init");
     boot::boot()?;
     affinity::stay_home();
     let mut runtime = tokio::runtime::Builder::new_current_thread();
@@ -45,7 +48,7 @@ fn run() -> Result<!> {
             listeners: Default::default(),
             calls: Default::default(),
         };
-        link::serve(Rc::new(agent)).await
+        link::serve(Rc::new(agent), warm_up::WarmUp::new()).await
     })
 }
 

@@ -155,6 +155,11 @@ impl Receiver {
         }
     }
 
+    /// From now on data is handed over in large batches. The peer must send with the whole window.
+    pub fn gather(&self) {
+        self.handle.session.ledger().gather(self.handle.id);
+    }
+
     /// Cancel-safe. All that was sent before a close is delivered first.
     pub async fn next<M: DeserializeOwned>(&mut self) -> Result<Part<M>, CallError> {
         Ok(match poll_fn(|cx| self.poll_next(cx)).await? {

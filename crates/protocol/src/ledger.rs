@@ -16,6 +16,8 @@ pub const WINDOW: usize = 512 << 10;
 /// What a TCP connection keeps to, since there can be a thousand that nobody reads in a small guest.
 pub const NARROW_WINDOW: usize = CREDIT_AFTER + MAX_PAYLOAD + 1024;
 const CREDIT_AFTER: usize = 64 << 10;
+/// Each credit and each wake-up costs the guest an interrupt, so a sender with the whole window gets fewer.
+const BATCH: usize = WINDOW / 2;
 /// Bulk data waits while this much is unacknowledged, which bounds the queue ahead of a small call.
 const BULK_IN_FLIGHT: usize = 1 << 20;
 /// Small frames wait too at this much, or enough busy calls would add up to the limit below.
@@ -23,7 +25,7 @@ const ALL_IN_FLIGHT: usize = 4 << 20;
 /// A peer that leaves this much unacknowledged is broken.
 const MAX_RETAINED: usize = 64 << 20;
 /// Acknowledgements ride on other frames; past this much, one is sent by itself.
-const ACK_AFTER: usize = 128 << 10;
+const ACK_AFTER: usize = BATCH;
 
 #[derive(Default)]
 struct CallState {
@@ -34,6 +36,10 @@ struct CallState {
     consumed: usize,
     /// Sent, and not yet credited back.
     spent: usize,
+    /// The peer sends with the whole window.
+    is_wide: bool,
+    /// The reader is in no hurry for data that more will follow.
+    gathers: bool,
     peer_closed: bool,
     reader: Option<Waker>,
     writers: Vec<Waker>,
@@ -93,7 +99,8 @@ impl Ledger {
 
     pub fn open(&mut self) -> u64 {
         self.last_call += 1;
-        self.calls.insert(self.last_call, CallState::default());
+        // Only the host opens calls, and only the host keeps to the narrow window.
+        self.calls.insert(self.last_call, CallState { is_wide: true, ..CallState::default() });
         self.push(Frame::empty(Kind::Open, self.last_call));
         self.last_call
     }
@@ -107,6 +114,11 @@ impl Ledger {
 
     fn call(&mut self, call: u64) -> &mut CallState {
         self.calls.get_mut(&call).expect("a call is removed only when its last handle drops")
+    }
+
+    pub fn gather(&mut self, call: u64) {
+        let state = self.call(call);
+        (state.is_wide, state.gathers) = (true, true);
     }
 
     fn gone(&mut self, call: u64) -> Option<CallError> {
@@ -157,7 +169,7 @@ impl Ledger {
             return self.gone(call).map_or(Poll::Pending, |error| Poll::Ready(Err(error)));
         };
         state.consumed += frame.cost();
-        if state.consumed >= CREDIT_AFTER && !state.peer_closed {
+        if state.consumed >= if state.is_wide { BATCH } else { CREDIT_AFTER } && !state.peer_closed {
             let credit = std::mem::take(&mut state.consumed);
             state.held -= credit;
             let payload = Bytes::copy_from_slice(&(credit as u64).to_le_bytes());
@@ -253,8 +265,9 @@ impl Ledger {
                 if state.held > WINDOW {
                     return Err(violation("a call's window was overrun"));
                 }
+                let can_wait = state.gathers && frame.kind == Kind::Data && state.held < BATCH;
                 state.inbox.push_back(frame);
-                state.reader.take().into_iter().for_each(Waker::wake);
+                state.reader.take_if(|_| !can_wait).into_iter().for_each(Waker::wake);
             }
         }
         Ok(None)

@@ -11,7 +11,7 @@ use crate::call::{Call, CallError, Part};
 use crate::frame::{Kind, MAX_PAYLOAD};
 use crate::ledger::NARROW_WINDOW;
 
-/// A close with no end before it reads as a reset, so a cut stream never looks complete.
+/// Only for the host's end of a call. A close with no end before it reads as a reset, so a cut stream never looks complete.
 pub struct ByteStream {
     call: Call,
     unread: Bytes,

@@ -45,7 +45,10 @@ impl Host {
     fn count(&self, data: &[u8]) {
         self.moved.update(|moved| moved.saturating_add(data.len()));
         if self.moved.get() > BULK {
-            self.aside.get_or_init(crate::affinity::step_aside);
+            self.aside.get_or_init(|| {
+                self.call.receiver.gather();
+                crate::affinity::step_aside()
+            });
         }
     }
 
@@ -55,15 +58,8 @@ impl Host {
 
     fn send(&self, data: Bytes) -> io::Result<()> {
         self.count(&data);
-        // A short piece is the last, and leaves with the final reply.
-        let more_follows = data.len() >= sandfork_protocol::MAX_PAYLOAD;
-        Handle::current()
-            .block_on(self.call.sender.queue_data(Channel::Main, data))
-            .map_err(io::Error::other)?;
-        if more_follows {
-            self.call.sender.flush();
-        }
-        Ok(())
+        // It leaves when the window is full, or with the final reply.
+        Handle::current().block_on(self.call.sender.queue_data(Channel::Main, data)).map_err(io::Error::other)
     }
 
     fn receive(&mut self) -> io::Result<Option<Bytes>> {

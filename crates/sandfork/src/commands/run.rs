@@ -55,7 +55,8 @@ impl Run {
             let cwd = exec.cwd.map_or(WORKSPACE.into(), |cwd| Path::new(WORKSPACE).join(cwd));
             exec.cwd = Some(cwd.display().to_string());
         }
-        let mut settings = CreateSandbox { ephemeral: Some(true), ..self.network.add_to(self.size.settings())? };
+        let mut settings =
+            CreateSandbox { ephemeral: Some(true), ..self.network.add_to(self.size.settings())? };
         let mut interrupts = Interrupts::catch()?;
 
         if self.connection.url.is_none() {
