@@ -10,8 +10,8 @@ use crate::call::Call;
 use crate::frame::{Frame, Hello, Kind, violation};
 use crate::ledger::Ledger;
 
-/// Frames are copied together up to this size, since each write is an exit from the guest.
-const COALESCE: usize = 128 << 10;
+/// Payloads up to this size are copied behind their header, since each write is an exit from the guest.
+const COALESCE: usize = 8 << 10;
 
 /// The calls between one host and one agent. Only one link may serve it at a time.
 #[derive(Clone)]
@@ -109,11 +109,12 @@ impl Session {
             let received = poll_fn(|cx| self.ledger().poll_batch(cx, &mut batch)).await?;
             for frame in batch.drain(..) {
                 frame.encode_header(received, &mut bytes);
-                bytes.extend_from_slice(&frame.payload);
-                if bytes.len() >= COALESCE {
-                    // A serial port takes 32 KiB at a time, so the odd rest waits for the next frames.
-                    writer.write_all(&bytes[..COALESCE]).await?;
-                    bytes.drain(..COALESCE);
+                if frame.payload.len() <= COALESCE {
+                    bytes.extend_from_slice(&frame.payload);
+                } else {
+                    writer.write_all(&bytes).await?;
+                    bytes.clear();
+                    writer.write_all(&frame.payload).await?;
                 }
             }
             writer.write_all(&bytes).await?;
