@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use sandfork_protocol::{Call, CallError, Failure, FailureKind, Reply, Request};
 
-use crate::{Agent, drives, files, ports, process, renew, trust};
+use crate::{Agent, drives, files, gauges, local_socket, ports, process, renew, trust};
 
 /// Gives the memory of a crowd of calls back to the guest when the crowd has gone.
 #[derive(Default)]
@@ -56,7 +56,16 @@ pub async fn answer(agent: Rc<Agent>, mut call: Call) -> Result<(), CallError> {
         Request::Exec { process, spawn, output_limit, kill_on_close } => {
             return process::exec(processes, call, process, spawn, output_limit, kill_on_close).await;
         }
-        Request::Start { process, spawn, terminal } => process::start(&agent, process, spawn, terminal),
+        Request::Start { process, spawn, terminal } => {
+            process::start(&agent, process, spawn, terminal, None).map(drop)
+        }
+        Request::StartAtHome { process, spawn, terminal, tag } => {
+            return process::start_at_home(&agent, call, process, spawn, terminal, tag).await;
+        }
+        Request::Find(selector) => {
+            return call.sender.send_message(&processes.logged().find(&selector)).await;
+        }
+        Request::Resize { process, size } => process::resize(processes, process, size).await,
         Request::Processes => return call.sender.send_message(&Reply::Ok(processes.logged().list())).await,
         Request::Follow { process, from, role } => {
             return process::follow(processes, call, process, from, role).await;
@@ -67,6 +76,13 @@ pub async fn answer(agent: Rc<Agent>, mut call: Call) -> Result<(), CallError> {
         Request::Connect { port } => return ports::relay(call, ports::connect(port)).await,
         Request::Accept { port } => return ports::relay(call, agent.listeners.accept(port)).await,
         Request::Listen { port } => return agent.listeners.listen(call, port).await,
+        Request::ConnectLocal { path } => return local_socket::relay(call, &path).await,
+        Request::Measure => return files::answer(call, |_| gauges::read()).await,
+        Request::AtHome { user, call: request } => {
+            return files::answer_at_home(&agent.watchers, call, user, request).await;
+        }
+        Request::PollWatcher(id) => return agent.watchers.poll(call, id).await,
+        Request::RemoveWatcher(id) => agent.watchers.remove(id),
         Request::Change(change) => return files::answer(call, move |_| files::change(change)).await,
         Request::ReadLink { path } => return files::answer(call, move |_| files::read_link(&path)).await,
         Request::Stat { path } => return files::answer(call, move |_| files::stat(&path)).await,

@@ -6,7 +6,9 @@ mod boot;
 mod calls;
 mod drives;
 mod files;
+mod gauges;
 mod link;
+mod local_socket;
 mod network;
 mod ports;
 mod process;
@@ -25,6 +27,7 @@ use tokio::io::unix::AsyncFd;
 struct Agent {
     processes: process::Processes,
     listeners: ports::Listeners,
+    watchers: files::Watchers,
     calls: calls::Count,
 }
 
@@ -43,6 +46,7 @@ fn run() -> Result<!> {
         let agent = Agent {
             processes: process::Processes::new()?,
             listeners: Default::default(),
+            watchers: Default::default(),
             calls: Default::default(),
         };
         link::serve(Rc::new(agent)).await

@@ -1,9 +1,12 @@
 //! What the host asks of the agent. Fields and variants are encoded by position: only ever append variants.
 
+mod home;
+
 use std::io;
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
+pub use home::*;
 use serde::{Deserialize, Serialize};
 
 /// The first message of a call. Each variant names the [`Reply`] that it gets, and what else flows.
@@ -54,6 +57,23 @@ pub enum Request {
     Listen { port: u16 },
     /// `()` once such a listener has a connection, then its bytes.
     Accept { port: u16 },
+    /// `()`, then the bytes of a connection to that Unix socket.
+    ConnectLocal { path: String },
+    /// The pid as `u32`, then what `Follow` sends. Like `Start`, but the user and directory are found as for
+    /// `AtHome`, and while the call lasts no output is lost: a slow host slows the process.
+    StartAtHome { process: ProcessId, spawn: Spawn, terminal: Option<WindowSize>, tag: Option<String> },
+    /// The [`ProcessId`] and the pid of a logged process that runs.
+    Find(Selector),
+    /// `()`.
+    Resize { process: ProcessId, size: WindowSize },
+    /// With no user, the one named `user`, or root in an image that has none.
+    AtHome { user: Option<String>, call: HomeCall },
+    /// `Vec<FileEvent>`, repeated until one is empty.
+    PollWatcher(WatcherId),
+    /// `()`.
+    RemoveWatcher(WatcherId),
+    /// [`Gauges`].
+    Measure,
 }
 
 pub type Reply<T> = Result<T, Failure>;
@@ -149,11 +169,33 @@ pub struct WindowSize {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ProcessInfo {
     pub id: ProcessId,
+    pub pid: u32,
+    pub tag: Option<String>,
     pub command: String,
     pub args: Vec<String>,
+    pub env: Vec<(String, String)>,
+    pub cwd: Option<String>,
     pub terminal: bool,
     pub started: SystemTime,
     pub exit: Option<Exit>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Selector {
+    Pid(u32),
+    Tag(String),
+}
+
+/// Sizes are in bytes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Gauges {
+    /// Of all processors together.
+    pub cpu_percent: u64,
+    pub memory_total: u64,
+    pub memory_used: u64,
+    pub memory_cached: u64,
+    pub disk_total: u64,
+    pub disk_used: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

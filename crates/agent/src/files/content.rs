@@ -78,9 +78,13 @@ pub fn write(host: &mut Host, path: &str, atomic: bool) -> Reply<()> {
     written.map_err(|error| Failure::os(path, error))
 }
 
-/// Cuts the old content off last, and only if it was longer: freeing pages costs more than writing them.
 fn overwrite(host: &mut Host, path: &str) -> io::Result<()> {
-    let (mut file, old) = open_regular(File::options().write(true).create(true).truncate(false), path)?;
+    let (file, old) = open_regular(File::options().write(true).create(true).truncate(false), path)?;
+    refill(host, file, &old)
+}
+
+/// Cuts the old content off last, and only if it was longer: freeing pages costs more than writing them.
+pub fn refill(host: &mut Host, mut file: File, old: &Metadata) -> io::Result<()> {
     let filled = fill(host, &file);
     if old.len() > 0
         && let length = file.stream_position()?

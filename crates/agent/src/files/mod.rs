@@ -2,7 +2,11 @@
 
 mod archive;
 mod content;
+mod details;
+mod home;
 mod tree;
+mod watcher;
+mod watchers;
 
 use std::cell::{Cell, OnceCell};
 use std::io;
@@ -11,12 +15,16 @@ use std::mem::DropGuard;
 pub use archive::{pack, unpack};
 use bytes::Bytes;
 pub use content::{open_regular, read, write};
+pub use home::answer_at_home;
 use sandfork_protocol::{Call, CallError, Channel, Reply};
 use serde::Serialize;
 use tokio::runtime::Handle;
 pub use tree::{change, list, read_link, stat};
+pub use watchers::Watchers;
 
 const BULK: usize = 1 << 20;
+/// Even with the longest paths and labels, this many fit one message.
+const DETAILS_PER_MESSAGE: usize = 128;
 
 /// Runs `work`, whose result is the call's last message.
 pub async fn answer<T: Serialize>(

@@ -41,7 +41,7 @@ fn copy(from: &str, to: &str) -> io::Result<()> {
     io::copy(&mut source, &mut target).map(drop)
 }
 
-fn remove(path: &str, recursive: bool) -> io::Result<()> {
+pub fn remove(path: &str, recursive: bool) -> io::Result<()> {
     match (fs::symlink_metadata(path)?.is_dir(), recursive) {
         (false, _) => fs::remove_file(path),
         (true, false) => fs::remove_dir(path),
@@ -53,7 +53,7 @@ pub fn read_link(path: &str) -> Reply<String> {
     Ok(fs::read_link(path).map_err(|error| Failure::os(path, error))?.to_string_lossy().into_owned())
 }
 
-fn entry(name: &std::ffi::OsStr, metadata: &Metadata) -> Entry {
+pub fn entry(name: &std::ffi::OsStr, metadata: &Metadata) -> Entry {
     Entry {
         name: name.to_string_lossy().into_owned(),
         mode: metadata.mode(),

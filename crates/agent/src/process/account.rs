@@ -1,5 +1,7 @@
 //! Users and groups, read straight from the image's files: a static binary cannot use its NSS modules.
 
+use std::path::{Path, PathBuf};
+
 use sandfork_protocol::{FailureKind, Reply};
 
 pub struct Account {
@@ -17,8 +19,47 @@ pub fn resolve(wanted: Option<&str>, needs_shell: bool) -> Reply<Account> {
         let (name, home) = ("root".into(), "/root".into());
         return Ok(Account { name, uid: 0, gid: 0, groups: Vec::new(), home, shell: String::new() });
     }
-    let read = |path| String::from_utf8_lossy_owned(std::fs::read(path).unwrap_or_default());
-    find(wanted.unwrap_or("0"), &read("/etc/passwd"), &read("/etc/group"))
+    let Names { passwd, groups } = Names::read();
+    find(wanted.unwrap_or("0"), &passwd, &groups)
+}
+
+impl Account {
+    /// Unless one is wanted, the one named `user`, or root in an image that has none.
+    pub fn at_home(wanted: Option<&str>) -> Reply<Self> {
+        let Names { passwd, groups } = Names::read();
+        let find = |wanted| find(wanted, &passwd, &groups);
+        wanted.map_or_else(|| find("user").or_else(|_| find("0")), find)
+    }
+
+    /// Relative paths and `~` start at the home directory.
+    pub fn locate(&self, path: &str) -> PathBuf {
+        let path = Path::new(path);
+        Path::new(&self.home).join(path.strip_prefix("~").unwrap_or(path)).components().collect()
+    }
+}
+
+pub struct Names {
+    passwd: String,
+    groups: String,
+}
+
+impl Names {
+    pub fn read() -> Self {
+        let read = |path| String::from_utf8_lossy_owned(std::fs::read(path).unwrap_or_default());
+        Self { passwd: read("/etc/passwd"), groups: read("/etc/group") }
+    }
+
+    pub fn user(&self, uid: u32) -> String {
+        name_or_number(&self.passwd, uid)
+    }
+
+    pub fn group(&self, gid: u32) -> String {
+        name_or_number(&self.groups, gid)
+    }
+}
+
+fn name_or_number(file: &str, id: u32) -> String {
+    records(file).find(|record| record.1 == id).map_or_else(|| id.to_string(), |record| record.0.into())
 }
 
 /// Each line's name, id and remaining fields.
@@ -74,5 +115,15 @@ mod tests {
             assert_eq!(ids(unknown), None, "{unknown}");
         }
         assert_eq!(find("root", PASSWD, GROUPS).unwrap().shell, "/bin/bash");
+    }
+
+    #[test]
+    fn paths_start_at_home() {
+        let ann = find("ann", PASSWD, GROUPS).unwrap();
+        let cases =
+            [("", "/home/ann"), ("~", "/home/ann"), ("~/a/", "/home/ann/a"), ("./~a", "/home/ann/~a")];
+        for (path, located) in cases.into_iter().chain([("/b//c/.", "/b/c")]) {
+            assert_eq!(ann.locate(path).to_str(), Some(located));
+        }
     }
 }

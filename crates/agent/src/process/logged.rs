@@ -8,13 +8,13 @@ use bytes::Bytes;
 use rustix::process::Signal;
 use sandfork_protocol::{
     Call, CallError, Channel, Exit, Failure, FailureKind, LogEvent, Part, ProcessId, ProcessInfo, Receiver,
-    Reply, Role, Sender, Spawn, Status, TerminalControl, WindowSize,
+    Reply, Role, Selector, Sender, Spawn, Status, TerminalControl, WindowSize,
 };
 use tokio::sync::{Mutex, watch};
 
-use super::Processes;
 use super::log::Log;
 use super::stdio::Input;
+use super::{Account, Processes};
 use crate::Agent;
 
 const MAX_RUNNING: usize = 256;
@@ -38,6 +38,8 @@ struct State {
     log: Log,
     /// The offset that a terminal's driver has reached.
     driver: Option<u64>,
+    /// The same for the call that started the process, while it reads.
+    starter: Option<u64>,
     /// Counts drivers, so that one can tell when another has taken over.
     drivers: u64,
 }
@@ -53,6 +55,18 @@ impl Table {
 
     pub fn get(&self, id: ProcessId) -> Reply<Rc<Logged>> {
         let found = self.0.borrow().iter().find(|logged| logged.state.borrow().info.id == id).cloned();
+        found.ok_or_else(|| FailureKind::NoSuchProcess.because("no such process"))
+    }
+
+    pub fn find(&self, selector: &Selector) -> Reply<(ProcessId, u32)> {
+        let found = self.0.borrow().iter().rev().find_map(|logged| {
+            let info = &logged.state.borrow().info;
+            let selected = match selector {
+                Selector::Pid(pid) => info.pid == *pid,
+                Selector::Tag(tag) => info.tag.as_ref() == Some(tag),
+            };
+            (selected && info.exit.is_none()).then_some((info.id, info.pid))
+        });
         found.ok_or_else(|| FailureKind::NoSuchProcess.because("no such process"))
     }
 
@@ -82,33 +96,44 @@ impl Table {
     }
 }
 
-pub fn start(agent: &Rc<Agent>, id: ProcessId, spawn: Spawn, terminal: Option<WindowSize>) -> Reply<()> {
-    let table = &agent.processes.logged;
-    table.admit(terminal.is_some())?;
-    let (process, input) = agent.processes.spawn(id, &spawn, terminal)?;
+/// `spawn` as a listing shows it.
+fn listed(id: ProcessId, pid: u32, spawn: Spawn, terminal: bool, tag: Option<String>) -> ProcessInfo {
     let mut room = MAX_LISTED_BYTES;
-    let mut listed = std::iter::once(spawn.command).chain(spawn.args).map_while(|mut word| {
+    let mut shorten = |mut word: String| {
         word.truncate(word.floor_char_boundary(room.checked_sub(1)?));
         room -= word.len() + 1;
         Some(word)
-    });
-    let (command, started) = (listed.next().unwrap_or_default(), SystemTime::now());
-    let info = ProcessInfo {
-        id,
-        command,
-        args: listed.collect(),
-        terminal: terminal.is_some(),
-        started,
-        exit: None,
     };
-    let state = watch::Sender::new(State { info, log: Log::default(), driver: None, drivers: 0 });
+    let (tag, command) = (tag.and_then(&mut shorten), shorten(spawn.command).unwrap_or_default());
+    let args = spawn.args.into_iter().map_while(&mut shorten).collect();
+    let cwd = spawn.cwd.and_then(&mut shorten);
+    // A command's own variables come last.
+    let env =
+        spawn.env.into_iter().rev().map_while(|(name, value)| shorten(name).zip(shorten(value))).collect();
+    ProcessInfo { id, pid, tag, command, args, env, cwd, terminal, started: SystemTime::now(), exit: None }
+}
+
+pub fn start(
+    agent: &Rc<Agent>,
+    id: ProcessId,
+    spawn: Spawn,
+    terminal: Option<WindowSize>,
+    tag: Option<String>,
+) -> Reply<Rc<Logged>> {
+    let table = &agent.processes.logged;
+    table.admit(terminal.is_some())?;
+    let (process, input) = agent.processes.spawn(id, &spawn, terminal)?;
+    let info = listed(id, process.pid.cast_unsigned(), spawn, terminal.is_some(), tag);
+    let state =
+        watch::Sender::new(State { info, log: Log::default(), driver: None, starter: None, drivers: 0 });
     let logged = Rc::new(Logged { state, input: Mutex::new(input) });
     table.0.borrow_mut().push(logged.clone());
-    let agent = agent.clone();
+    let (agent, started) = (agent.clone(), logged.clone());
     tokio::task::spawn_local(async move {
         let append = async |channel, data: Bytes| {
             let keeps_up = |state: &State| {
-                state.driver.is_none_or(|at| state.log.held().end <= at.saturating_add(MAX_LEAD))
+                let mut readers = state.driver.iter().chain(&state.starter);
+                readers.all(|at| state.log.held().end <= at.saturating_add(MAX_LEAD))
             };
             let _ = logged.state.subscribe().wait_for(keeps_up).await;
             logged.state.send_modify(|state| state.log.append(channel, &data));
@@ -139,7 +164,49 @@ pub fn start(agent: &Rc<Agent>, id: ProcessId, spawn: Spawn, terminal: Option<Wi
             tokio::join!(remains.drain(), close_input);
         }
     });
-    Ok(())
+    Ok(started)
+}
+
+pub async fn start_at_home(
+    agent: &Rc<Agent>,
+    Call { sender, .. }: Call,
+    id: ProcessId,
+    spawn: Spawn,
+    terminal: Option<WindowSize>,
+    tag: Option<String>,
+) -> Result<(), CallError> {
+    let logged = match at_home(spawn).and_then(|spawn| start(agent, id, spawn, terminal, tag)) {
+        Ok(logged) => logged,
+        Err(failure) => return sender.send_message(&Reply::<()>::Err(failure)).await,
+    };
+    logged.state.send_modify(|state| state.starter = Some(0));
+    let pid = logged.state.borrow().info.pid;
+    let sending = async {
+        sender.queue_message(&Reply::Ok(pid)).await?;
+        send_log(&logged, &sender, 0, Some(|state| &mut state.starter)).await
+    };
+    let sent = tokio::select! { sent = sending => sent, gone = sender.gone() => Err(gone) };
+    logged.state.send_modify(|state| state.starter = None);
+    sent
+}
+
+fn at_home(spawn: Spawn) -> Reply<Spawn> {
+    let account = Account::at_home(spawn.user.as_deref())?;
+    let cwd = account.locate(spawn.cwd.as_deref().unwrap_or_default());
+    let cwd = match (cwd.is_dir(), &spawn.cwd) {
+        (true, _) => Some(cwd.to_string_lossy().into()),
+        (false, None) => None,
+        (false, Some(_)) => {
+            Err(FailureKind::Other.because(format!("cwd {} is no directory", cwd.display())))?
+        }
+    };
+    Ok(Spawn { cwd, user: spawn.user.or(Some(account.name)), ..spawn })
+}
+
+pub async fn resize(processes: &Processes, id: ProcessId, size: WindowSize) -> Reply<()> {
+    let logged = processes.logged.get(id)?;
+    let resized = logged.input.lock().await.as_ref().is_some_and(|input| input.resize(size).is_ok());
+    resized.ok_or_else(|| FailureKind::Conflict.because("that process has no terminal"))
 }
 
 pub async fn feed(processes: &Processes, receiver: &mut Receiver, id: ProcessId, close: bool) -> Reply<()> {
@@ -176,7 +243,7 @@ pub async fn follow(
         Err(failure) => return sender.send_message(&Reply::<()>::Err(failure)).await,
     };
     let Role::Driver { can_return } = role else {
-        return tokio::select! { sent = send_log(&logged, &sender, from, false) => sent, gone = sender.gone() => Err(gone) };
+        return tokio::select! { sent = send_log(&logged, &sender, from, None) => sent, gone = sender.gone() => Err(gone) };
     };
 
     logged.state.send_modify(|state| state.drivers += 1);
@@ -186,7 +253,7 @@ pub async fn follow(
         biased;
         _ = changes.wait_for(|state| state.drivers != mine) => return Ok(()),
         typed = type_into(&logged, receiver) => typed,
-        sent = send_log(&logged, &sender, from, true) => sent,
+        sent = send_log(&logged, &sender, from, Some(|state| &mut state.driver)) => sent,
         gone = sender.gone() => Err(gone),
     };
     logged.state.send_modify(|state| state.driver = None);
@@ -227,14 +294,22 @@ async fn type_into(logged: &Logged, mut receiver: Receiver) -> Result<(), CallEr
     }
 }
 
-async fn send_log(logged: &Logged, sender: &Sender, from: u64, drives: bool) -> Result<(), CallError> {
+/// Where a reader that must miss nothing notes how far it has come.
+type Bookmark = fn(&mut State) -> &mut Option<u64>;
+
+async fn send_log(
+    logged: &Logged,
+    sender: &Sender,
+    from: u64,
+    bookmark: Option<Bookmark>,
+) -> Result<(), CallError> {
     let mut changes = logged.state.subscribe();
     let held = changes.borrow().log.held();
     let mut offset = from.clamp(held.start, held.end);
     sender.send_message(&Reply::Ok(offset..held.end)).await?;
     loop {
-        if drives {
-            logged.state.send_modify(|state| state.driver = Some(offset));
+        if let Some(bookmark) = bookmark {
+            logged.state.send_modify(|state| *bookmark(state) = Some(offset));
         }
         let (start, piece, exit) = {
             let news = |state: &State| state.log.held().end > offset || state.info.exit.is_some();

@@ -16,10 +16,11 @@ use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
+pub use account::{Account, Names};
 pub use attached::exec;
 use bytes::Bytes;
 pub use cgroups::Cgroups;
-pub use logged::{feed, follow, start};
+pub use logged::{feed, follow, resize, start, start_at_home};
 use rustix::process::Signal;
 use sandfork_protocol::{Channel, Exit, Failure, FailureKind, ProcessId, Reply, Spawn, Status, WindowSize};
 
@@ -81,20 +82,21 @@ impl Processes {
         let launch = Launch::new(spawn, account, ends, terminal.is_some())?;
         let tree = Rc::new(self.cgroups.take().map_err(failed)?);
         let began = Instant::now();
-        let exit =
-            self.reaper.watch(launch.start(&tree).inspect_err(|_| tree.never_reuse()).map_err(failed)?);
+        let pid = launch.start(&tree).inspect_err(|_| tree.never_reuse()).map_err(failed)?;
+        let exit = self.reaper.watch(pid);
         let mut trees = self.trees.borrow_mut();
         // Sweeping only at these sizes keeps a start cheap.
         if trees.len().is_multiple_of(64) {
             trees.retain(|_, tree| tree.strong_count() > 0);
         }
         trees.insert(id, Rc::downgrade(&tree));
-        Ok((Process { launch, tree, exit, outputs, timeout: spawn.timeout, began }, input))
+        Ok((Process { pid, launch, tree, exit, outputs, timeout: spawn.timeout, began }, input))
     }
 }
 
 /// A started process. It must be `run`, since its child uses `launch` until it has been reaped.
 struct Process {
+    pid: i32,
     launch: Launch,
     tree: Rc<Cgroup>,
     exit: tokio::sync::oneshot::Receiver<Status>,
@@ -106,7 +108,7 @@ struct Process {
 impl Process {
     /// Passes output to `sink` until the process exits. Its children live on, and write into the remains.
     async fn run(self, sink: impl AsyncFn(Channel, Bytes)) -> (Reply<Exit>, Remains) {
-        let Self { launch, tree, exit, outputs, timeout, began } = self;
+        let Self { pid: _, launch, tree, exit, outputs, timeout, began } = self;
         let ended = wait(exit, tree.clone(), timeout);
         tokio::pin!(ended);
         let (status, timed_out) = loop {

@@ -16,11 +16,11 @@ use crate::machine::{Agent, CALL_PATIENCE, refusal};
 use crate::validate;
 
 pub const DEFAULT_EXEC_TIMEOUT_SECS: u64 = 600;
-const MAX_TIMEOUT_SECS: u64 = 24 * 60 * 60;
+pub const MAX_TIMEOUT_SECS: u64 = 24 * 60 * 60;
 /// For each of the two streams of a reply.
 const MAX_OUTPUT: usize = 32 << 20;
 /// The guest enforces a timeout itself. This much later the host stops waiting for it to.
-const TIMEOUT_SLACK: Duration = Duration::from_secs(30);
+pub(super) const TIMEOUT_SLACK: Duration = Duration::from_secs(30);
 
 pub enum ProcessEvent {
     Stdout(Bytes),
@@ -199,7 +199,7 @@ impl Guest {
 /// Takes a guest that nobody has used yet through the paths of a first call, so that what they need is in
 /// memory and, under emulation, already translated. It leaves no trace, and failures do not matter.
 pub async fn rehearse(agent: Arc<Agent>, script: &str) {
-    let patience = Duration::from_mins(1);
+    let patience = CALL_PATIENCE;
     for (command, args) in
         [("sh", vec!["-c".into(), script.into()]), ("true", Vec::new()), ("true", Vec::new())]
     {

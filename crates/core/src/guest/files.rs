@@ -48,7 +48,7 @@ fn dir_entry(entry: Entry) -> DirEntry {
 }
 
 impl Guest {
-    async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
+    pub(super) async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
         self.agent.ask(&request, CALL_PATIENCE).await
     }
 
@@ -102,8 +102,15 @@ impl Guest {
     }
 
     pub async fn download(&self, path: String, range: Option<ByteRange>) -> Result<Download> {
-        let (Opened { size, range: given }, call) =
-            self.agent.open(&Request::Read { path, range }, CALL_PATIENCE).await?;
+        self.open_download(&Request::Read { path, range }, range).await
+    }
+
+    pub(super) async fn open_download(
+        &self,
+        request: &Request,
+        range: Option<ByteRange>,
+    ) -> Result<Download> {
+        let (Opened { size, range: given }, call) = self.agent.open(request, CALL_PATIENCE).await?;
         let expected = range.zip(size).and_then(|(range, size)| range.within(size));
         (given == expected).ok_or_else(|| self.agent.lost(CallError::Malformed))?;
         let length = given.as_ref().map(|range| range.end - range.start).or(size);
@@ -148,11 +155,11 @@ impl Guest {
     }
 
     /// Sends `request` and `body`, and returns the guest's verdict, which may come before the body's end.
-    pub(super) async fn send(
+    pub(super) async fn send<T: DeserializeOwned>(
         &self,
         request: Request,
         body: impl Stream<Item = io::Result<Bytes>>,
-    ) -> Result<()> {
+    ) -> Result<T> {
         let Call { sender, mut receiver } = self.agent.begin(&request).await?;
         let sending = async {
             let mut body = pin!(body);

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use futures_util::{Stream, stream};
 use sandfork_api::{Code, Exec, Process, Result};
 use sandfork_protocol::{
-    self as protocol, Call, CallError, Channel, Part, ProcessId, Receiver, Request, Role, Sender, Spawn,
-    TerminalControl, WindowSize,
+    self as protocol, Call, CallError, Channel, Part, ProcessId, Receiver, Request, Role, Selector, Sender,
+    Spawn, TerminalControl, WindowSize,
 };
 use uuid::Uuid;
 
@@ -20,6 +20,7 @@ use crate::validate;
 
 /// What an empty pipe is sure to take at once.
 const PIPE_BYTES: usize = 64 << 10;
+const MAX_TAG_BYTES: usize = 256;
 
 pub enum LogEvent {
     Process(ProcessEvent),
@@ -94,8 +95,10 @@ async fn about<T>(id: &str, call: impl AsyncFnOnce(ProcessId) -> Result<T>) -> R
         .map_err(|error| if error.code == Code::ProcessNotFound { no_process(id) } else { error })
 }
 
-/// A caller that leaves between two calls would strand a process that waits for its input or its driver.
-async fn to_the_end<T: Send + 'static>(calls: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+/// A caller that leaves between two calls would leave them half done, as with a process that waits for its input.
+pub async fn to_the_end<T: Send + 'static>(
+    calls: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
     tokio::spawn(calls).await.map_err(|error| Code::Internal.because(error.to_string()))?
 }
 
@@ -148,6 +151,47 @@ impl Guest {
         .await
     }
 
+    /// Starts a background process or a terminal, finding its user and directory as [`Guest::home`] does.
+    /// Returns its pid, and a log that misses nothing. Dropping that leaves the process running.
+    pub async fn start_at_home(
+        &self,
+        mut exec: Exec,
+        terminal: Option<WindowSize>,
+        tag: Option<String>,
+    ) -> Result<(u32, Log)> {
+        validate::within("the length of a tag", tag.as_ref().map_or(0, String::len), 0..=MAX_TAG_BYTES)?;
+        let stdin = exec.keep_stdin_open.take().unwrap_or_default();
+        let spawn = Spawn { stdin, ..self.spawn_of(exec)?.0 };
+        let request = Request::StartAtHome { process: Uuid::new_v4().as_u128(), spawn, terminal, tag };
+        let (pid, Call { mut receiver, .. }) = self.agent.open(&request, CALL_PATIENCE).await?;
+        let replay = self.agent.reply(&mut receiver, Some(CALL_PATIENCE)).await?;
+        Ok((pid, self.log(replay, receiver)?))
+    }
+
+    /// The id and the pid of a background process or terminal that runs.
+    pub async fn find(&self, selector: Selector) -> Result<(String, u32)> {
+        let found = self.ask(Request::Find(selector.clone())).await;
+        let (process, pid) = found.map_err(|error| match (error.code, selector) {
+            (Code::ProcessNotFound, Selector::Pid(pid)) => no_process(&format!("pid {pid}")),
+            (Code::ProcessNotFound, Selector::Tag(tag)) => no_process(&format!("tag {tag:.256}")),
+            _ => error,
+        })?;
+        Ok((Uuid::from_u128(process).to_string(), pid))
+    }
+
+    pub async fn resize(&self, id: &str, size: WindowSize) -> Result<()> {
+        about(id, async |process| self.ask(Request::Resize { process, size }).await).await
+    }
+
+    /// Background processes and terminals that run, each with only the variables that it was given itself.
+    pub async fn running(&self) -> Result<Vec<protocol::ProcessInfo>> {
+        let mut listed: Vec<protocol::ProcessInfo> = self.ask(Request::Processes).await?;
+        let inherited = self.spawn_of(Exec::default())?.0.env;
+        listed.retain(|info| info.exit.is_none());
+        listed.iter_mut().for_each(|info| info.env.retain(|variable| !inherited.contains(variable)));
+        Ok(listed)
+    }
+
     /// Background processes, or else terminals. Oldest first.
     pub async fn processes(&self, terminals: bool) -> Result<Vec<Process>> {
         let listed: Vec<protocol::ProcessInfo> = self.agent.ask(&Request::Processes, CALL_PATIENCE).await?;
@@ -190,9 +234,13 @@ impl Guest {
         let opened = about(id, async |process| {
             self.agent.open(&Request::Follow { process, from, role }, CALL_PATIENCE).await
         });
-        let (replay, Call { sender, receiver }): (Range<u64>, _) = opened.await?;
+        let (replay, Call { sender, receiver }) = opened.await?;
+        Ok((sender, self.log(replay, receiver)?))
+    }
+
+    fn log(&self, replay: Range<u64>, receiver: Receiver) -> Result<Log> {
         (replay.start <= replay.end).ok_or_else(|| self.agent.lost(CallError::Malformed))?;
-        Ok((sender, Log { offset: replay.start, replay, guest: self.clone(), receiver }))
+        Ok(Log { offset: replay.start, replay, guest: self.clone(), receiver })
     }
 
     /// Reads a log from offset `from`. A slow reader never slows the process or another reader.
