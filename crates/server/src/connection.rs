@@ -19,6 +19,7 @@ use tower_service::Service;
 use uuid::Uuid;
 
 use crate::access::Access;
+use crate::e2b::E2b;
 use crate::preview::{Previews, is_path_form};
 use crate::reply::Reply;
 use crate::unread_body;
@@ -29,6 +30,7 @@ const IDLE_CONNECTION: Duration = Duration::from_mins(2);
 
 pub struct Api {
     pub router: Router,
+    pub e2b: E2b,
     pub access: Access,
     pub previews: Arc<Previews>,
 }
@@ -49,9 +51,16 @@ impl Api {
         }
     }
 
-    async fn dispatch(&self, request: Request<Body>, caller: &Result<()>) -> Reply {
+    async fn dispatch(&self, mut request: Request<Body>, caller: &Result<()>) -> Reply {
         if let Some(preview) = self.previews.addressee(request.headers()) {
-            return self.previews.answer_own_origin(preview, &self.access, request).await;
+            // Behind a proxy, which any other domain needs, the connection's owner says nothing.
+            let is_local_user = !self.access.has_token() && caller.is_ok() && self.previews.are_local();
+            let trusted = is_local_user || self.access.is_bearer(request.headers());
+            let admission = self.e2b.admit_visitor(&preview.0, trusted, request.headers_mut()).await?;
+            return self.previews.answer_own_origin(preview, &self.access, admission, request).await;
+        }
+        if E2b::serves(request.uri().path()) {
+            return Ok(self.e2b.answer(&self.access, caller, request).await);
         }
         self.access.check(caller, request.uri(), request.headers())?;
         if is_path_form(request.uri().path()) {

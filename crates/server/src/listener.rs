@@ -1,7 +1,7 @@
 //! Accepts connections.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,8 +11,9 @@ use tokio::net::{TcpListener, TcpSocket, UnixListener};
 
 use crate::access::{Access, tcp_peer_uid};
 use crate::connection::Api;
+use crate::e2b::E2b;
 use crate::preview::{PreviewDomain, Previews};
-use crate::routes;
+use crate::{code, mcp, routes};
 
 const BACKLOG: u32 = 4096;
 
@@ -50,15 +51,34 @@ impl Server {
         Ok(Self { listener: Listener::Unix(UnixListener::bind(path)?), access: Access::new(None)? })
     }
 
-    /// Serves until dropped. Connections that are open by then carry on.
-    pub async fn serve(self, core: Core, preview_domain: PreviewDomain) -> ! {
+    /// On a free port of loopback, with a token that nobody learns.
+    pub fn for_previews_alone() -> io::Result<Self> {
+        Ok(Self::bind((Ipv4Addr::LOCALHOST, 0).into(), Some(uuid::Uuid::new_v4().to_string()))?.0)
+    }
+
+    /// Serves in the background, so that the links which MCP's tools give out lead somewhere.
+    pub fn mcp_backend(self, core: Core) -> mcp::Backend {
+        let previews = self.previews(&core, PreviewDomain::default());
+        tokio::spawn(self.serve(core.clone(), PreviewDomain::default()));
+        mcp::Backend { core, previews }
+    }
+
+    fn previews(&self, core: &Core, domain: PreviewDomain) -> Arc<Previews> {
         let port = match &self.listener {
             Listener::Tcp(listener) => listener.local_addr().ok().map(|address| address.port()),
             Listener::Unix(_) => None,
         };
-        let previews = Arc::new(Previews::new(core.clone(), preview_domain, port));
-        let router = routes::router(core, previews.clone(), self.access.has_token());
-        let api = Arc::new(Api { router, access: self.access, previews });
+        Arc::new(Previews::new(core.clone(), domain, port))
+    }
+
+    /// Serves until dropped. Connections that are open by then carry on.
+    pub async fn serve(self, core: Core, preview_domain: PreviewDomain) -> ! {
+        let previews = self.previews(&core, preview_domain);
+        let router = routes::router(core.clone(), previews.clone(), self.access.has_token())
+            .merge(code::router(core.clone()))
+            .merge(mcp::router(mcp::Backend { core: core.clone(), previews: previews.clone() }));
+        let e2b = E2b::new(core, previews.clone());
+        let api = Arc::new(Api { router, e2b, access: self.access, previews });
         loop {
             if let Err(error) = self.listener.accept(Arc::clone(&api)).await {
                 // Usually the limit on open files, which an immediate retry would only spin on.

@@ -6,7 +6,9 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use sandfork_api::{Code, Error, Result};
+use sandfork_core::Download;
 use serde::Serialize;
+use serde_json::Value;
 
 pub type Reply = Result<Response, Failure>;
 
@@ -56,6 +58,28 @@ pub async fn raw(
     let rest = body.inspect_err(|error| tracing::info!(error = error.message, "a download was cut short"));
     let headers = [(header::CONTENT_TYPE, content_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
     Ok((headers, Body::from_stream(stream::iter(first.map(Ok)).chain(rest))).into_response())
+}
+
+/// A file, or the range of it that was asked for.
+pub async fn download(download: Download) -> Reply {
+    let mut response = raw("application/octet-stream", download.body).await?;
+    let Some(size) = download.file_size else { return Ok(response) };
+    let mut length = size;
+    if let Some(range) = download.range.filter(|range| !range.is_empty()) {
+        length = range.end - range.start;
+        let position = format!("bytes {}-{}/{size}", range.start, range.end - 1);
+        response.headers_mut().insert(header::CONTENT_RANGE, position.try_into().expect("digits are ASCII"));
+        *response.status_mut() = StatusCode::PARTIAL_CONTENT;
+    }
+    response.headers_mut().insert(header::ACCEPT_RANGES, HeaderValue::from_static("bytes"));
+    response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
+    Ok(response)
+}
+
+/// One value a line. A failure breaks the connection.
+pub fn json_lines(values: impl Stream<Item = Result<Value>> + Send + 'static) -> Reply {
+    let lines = Body::from_stream(values.map_ok(|value| format!("{value}\n")));
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], lines).into_response())
 }
 
 /// Runs a conversion of `size` bytes, on a thread of its own if it could hold up other requests.

@@ -51,13 +51,20 @@ impl PreviewDomain {
         if self.https { "https" } else { "http" }
     }
 
-    pub(super) fn origin(&self, sandbox_id: &str, guest_port: u16, daemon_port: Option<u16>) -> String {
+    pub(super) fn is_localhost(&self) -> bool {
+        self.name == "localhost"
+    }
+
+    pub(super) fn authority(&self, daemon_port: Option<u16>) -> String {
         let port = match self.port {
             Port::Daemon => daemon_port,
             Port::Fixed(port) => port,
         };
-        let port = port.map(|port| format!(":{port}")).unwrap_or_default();
-        format!("{}://{guest_port}-{sandbox_id}.{}{port}", self.scheme(), self.name)
+        self.name.clone() + &port.map_or_default(|port| format!(":{port}"))
+    }
+
+    pub(super) fn origin(&self, sandbox_id: &str, guest_port: u16, daemon_port: Option<u16>) -> String {
+        format!("{}://{guest_port}-{sandbox_id}.{}", self.scheme(), self.authority(daemon_port))
     }
 
     /// The sandbox and port that a `Host` names, if it is a preview's.

@@ -21,6 +21,15 @@ use sandfork_core::Core;
 /// The query parameter and the cookie that carry a grant.
 const GRANT: &str = "sandfork_grant";
 
+/// What a request for one of a sandbox's ports may do without a preview link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Admission {
+    None,
+    /// The caller could use the API, but a page of another origin may be speaking through their browser.
+    AsTheUser,
+    Open,
+}
+
 pub struct Previews {
     core: Core,
     domain: PreviewDomain,
@@ -34,6 +43,19 @@ impl Previews {
         Self { core, domain, listening_port, pool: pool::Pool::default() }
     }
 
+    fn reached_at(&self, headers: &HeaderMap) -> Option<u16> {
+        host(headers).rsplit_once(':').and_then(|(_, port)| port.parse().ok()).or(self.listening_port)
+    }
+
+    /// What follows `PORT-ID.` in a preview's `Host`.
+    pub fn domain_as_reached(&self, headers: &HeaderMap) -> String {
+        self.domain.authority(self.reached_at(headers))
+    }
+
+    pub fn are_local(&self) -> bool {
+        self.domain.is_localhost()
+    }
+
     /// A link to `target`, a path and query, on a preview's own origin.
     pub fn link(
         &self,
@@ -43,8 +65,7 @@ impl Previews {
         headers: &HeaderMap,
     ) -> Result<PreviewUrl> {
         let grant = self.core.grant_preview(key, request)?;
-        let reached_at = host(headers).rsplit_once(':').and_then(|(_, port)| port.parse().ok());
-        let origin = self.domain.origin(&grant.sandbox_id, request.port, reached_at.or(self.listening_port));
+        let origin = self.domain.origin(&grant.sandbox_id, request.port, self.reached_at(headers));
         let url = origin + &target::with_parameter(target, &format!("{GRANT}={}", grant.token));
         Ok(PreviewUrl { url, expires_at_unix: grant.expires_at_unix })
     }

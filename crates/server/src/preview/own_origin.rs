@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Redirect};
 use sandfork_api::Code;
 
 use super::target::{self, Source};
-use super::{GRANT, Previews, cookies, host, is_navigation};
+use super::{Admission, GRANT, Previews, cookies, host, is_navigation};
 use crate::access::Access;
 use crate::reply::Reply;
 
@@ -23,6 +23,7 @@ impl Previews {
         &self,
         (id, port): (String, u16),
         access: &Access,
+        admission: Admission,
         mut request: Request,
     ) -> Reply {
         let host = host(request.headers()).to_owned();
@@ -37,8 +38,9 @@ impl Previews {
         let new_cookie = in_url.into_iter().map(target::value).find_map(|grant| {
             cookies::holding_grant(&grant, self.core.check_grant(&id, port, &grant)?, self.domain.is_https())
         });
-        if new_cookie.is_none() {
-            let granted = in_cookies.iter().any(|grant| self.core.check_grant(&id, port, grant).is_some());
+        if new_cookie.is_none() && admission != Admission::Open {
+            let granted = admission == Admission::AsTheUser
+                || in_cookies.iter().any(|grant| self.core.check_grant(&id, port, grant).is_some());
             let hint = "this preview needs a link that has not expired: get one from `sandfork preview`";
             granted.ok_or_else(|| Code::Unauthorized.because(hint))?;
             is_from_itself_or_the_user(&request, &origin)

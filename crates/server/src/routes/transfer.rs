@@ -2,7 +2,7 @@
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::http::HeaderMap;
 use sandfork_api::GuestPath;
 use sandfork_core::Core;
 
@@ -18,18 +18,7 @@ pub async fn download(
 ) -> Reply {
     let wanted = range::requested(&headers)?;
     let download = core.guest(&key).await?.download(file.path, wanted).await?;
-    let mut response = reply::raw("application/octet-stream", download.body).await?;
-    let Some(size) = download.file_size else { return Ok(response) };
-    let mut length = size;
-    if let Some(range) = download.range.filter(|range| !range.is_empty()) {
-        length = range.end - range.start;
-        let position = format!("bytes {}-{}/{size}", range.start, range.end - 1);
-        response.headers_mut().insert(header::CONTENT_RANGE, position.try_into().expect("digits are ASCII"));
-        *response.status_mut() = StatusCode::PARTIAL_CONTENT;
-    }
-    response.headers_mut().insert(header::ACCEPT_RANGES, HeaderValue::from_static("bytes"));
-    response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
-    Ok(response)
+    reply::download(download).await
 }
 
 pub async fn upload(
