@@ -18,6 +18,7 @@ mod lifecycle;
 mod locks;
 mod machine;
 mod metrics;
+mod mounts;
 mod network;
 mod pools;
 mod recover;

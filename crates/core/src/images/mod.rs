@@ -8,7 +8,7 @@ mod cache;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use sandfork_api::{Code, CreateSandbox, ImageImport, Result};
+use sandfork_api::{Code, CreateSandbox, Egress, ImageImport, Result};
 use sandfork_engine::{NO_DRIVES, Shape};
 use sandfork_oci::Job;
 use sandfork_store::{Capture, Durability, ImageRecord, Pin, Settings};
@@ -61,6 +61,11 @@ impl Image {
                 self.record.id
             ))
         })
+    }
+
+    /// A warm image's processes stay as confined as they were, unless the create says otherwise.
+    pub fn egress(&self) -> Egress {
+        self.record.egress.clone()
     }
 
     /// `settings` on top of what the image says.
@@ -183,7 +188,10 @@ impl Core {
                 return Err(error);
             }
             drop(image);
-            core.prune(false).await.internal("free the image's space")
+            if let Err(error) = core.prune(false).await {
+                tracing::warn!(image = id, "cannot free its space yet: {error:#}");
+            }
+            Ok(())
         })
         .await
     }
@@ -214,7 +222,9 @@ impl Core {
             needed.extend(
                 roots.iter().flat_map(|&root| [root.into(), format!("{root}{}", sandfork_store::DRAFT)]),
             );
-            core.0.templates.prune(needed, &roots, &surplus, at_start)
+            let removed = core.0.templates.prune(needed, &roots, &surplus, at_start);
+            drop(catalog);
+            removed.map(drop)
         })
         .await?
     }

@@ -5,6 +5,7 @@ mod drives;
 mod exec;
 mod files;
 mod images;
+mod mounts;
 mod network;
 mod pools;
 mod processes;
@@ -71,6 +72,8 @@ pub fn router(core: Core, previews: Arc<Previews>, auth_enabled: bool) -> Router
         .route("/sandboxes/{key}/remove", post(files::remove))
         .route("/sandboxes/{key}/files", get(transfer::download).put(transfer::upload))
         .route("/sandboxes/{key}/archive", get(transfer::pack).put(transfer::unpack))
+        .route("/sandboxes/{key}/mounts", get(mounts::list).post(mounts::add))
+        .route("/sandboxes/{key}/mounts/{id}", delete(mounts::delete))
         .route("/drives", get(drives::list).post(drives::create))
         .route("/drives/{id}", delete(drives::delete))
         .route("/snapshots", get(snapshots::list))
