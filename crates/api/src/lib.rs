@@ -3,6 +3,7 @@
 //! Requests refuse unknown fields, so a mistyped setting is never ignored. Replies always carry their
 //! nullable keys, because sandkiln's clients index them directly.
 
+mod code;
 mod drives;
 mod error;
 mod exec;
@@ -18,6 +19,7 @@ mod socket;
 mod status;
 mod streams;
 
+pub use code::*;
 pub use drives::*;
 pub use error::*;
 pub use exec::*;

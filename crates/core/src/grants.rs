@@ -49,7 +49,7 @@ impl GrantKey {
             .chain_update(sandbox_id)
     }
 
-    fn sign(&self, sandbox_id: &str, port: u16, expiry: u64) -> String {
+    pub fn sign(&self, sandbox_id: &str, port: u16, expiry: u64) -> String {
         let tag = self.mac(sandbox_id, port, expiry).finalize().into_bytes();
         format!("{expiry}.{}", BASE64_URL_SAFE_NO_PAD.encode(tag))
     }

@@ -53,6 +53,7 @@ impl Templates {
             &host.engine.identity,
             bundle,
             sandfork_engine::cpu_name()?,
+            crate::guest::interpreter_preload(),
         );
         let generation =
             format!("{SHELF}/{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{inputs:?}").as_bytes()));
@@ -105,6 +106,7 @@ impl Templates {
             fs::read_dir(&directory)?.try_for_each(|leftover| fs::remove_file(leftover?.path()))?;
         }
 
+        let warm_up = crate::images::builtin::provide(&self.host, root, &self.progress).await?;
         (self.progress)(&format!(
             "template: booting {} vCPUs with {} MiB, once",
             shape.vcpus, shape.memory_mib
@@ -115,7 +117,8 @@ impl Templates {
         let blank: Layer = tokio::task::spawn_blocking(format).await??;
         let (image, disk) = (root.to_owned(), vec![blank.clone()]);
         // The login scripts of a user's image may do anything, and would leave their traces in every sandbox.
-        let preload = if root == self.host.guest.image { PRELOAD } else { "true" };
+        let preload =
+            if root == self.host.guest.image { PRELOAD } else { warm_up.as_deref().unwrap_or("true") };
         let booted =
             boot_and_capture(&self.host, shape, image, disk, Some(name), |agent| rehearse(agent, preload))
                 .await;

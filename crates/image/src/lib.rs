@@ -9,6 +9,7 @@ mod directory;
 mod disk;
 pub mod erofs;
 mod initrd;
+mod interpreter_image;
 mod kernel;
 mod prepare;
 mod scratch;
@@ -16,6 +17,7 @@ mod tools;
 
 pub use disk::format_disk;
 pub use initrd::read_drivers;
+pub use interpreter_image::{interpreter_file, prepare_interpreter};
 pub use prepare::{Base, Guest, RECORD_FILE, prepare, prepare_base};
 pub use tools::{MissingTool, missing_tools};
 

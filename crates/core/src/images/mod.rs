@@ -3,6 +3,7 @@
 //! A cold image is a root file system, which boots into a template for each shape. A warm image is a capture.
 
 mod add;
+pub mod builtin;
 mod cache;
 
 use std::collections::HashMap;
@@ -116,7 +117,7 @@ impl Images {
 
     pub fn find(&self, id: Option<&str>) -> Result<Arc<Image>> {
         let Some(id) = id else { return Ok(self.default.clone()) };
-        hold(&self.catalog).images.get(id).cloned().ok_or_else(|| no_image(id))
+        hold(&self.catalog).images.get(id).cloned().or_else(|| builtin::find(id)).ok_or_else(|| no_image(id))
     }
 
     /// Whether the image `id` is made of `root`.
@@ -233,6 +234,10 @@ impl Core {
 impl Catalog {
     fn roots(&self) -> impl Iterator<Item = &str> {
         let coming = self.imports.values().filter_map(|(_, root)| root.as_deref());
-        self.images.values().map(|image| image.record.root.as_str()).chain(coming)
+        self.images
+            .values()
+            .map(|image| image.record.root.as_str())
+            .chain(coming)
+            .chain([builtin::ROOT.as_str()])
     }
 }

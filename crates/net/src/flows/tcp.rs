@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use sandfork_api::{Outcome, Protocol};
 use tokio::io::{AsyncWriteExt, BufReader, copy_buf};
 use tokio::net::TcpStream;
@@ -65,7 +66,7 @@ async fn converse(
     };
     let both = async {
         let driven = async { guest.drive(&switch.link).await.ok_or(()) };
-        let _ = tokio::try_join!(biased; async { Ok(talk.await) }, driven);
+        let _ = tokio::try_join!(biased; talk.map(Ok), driven);
     };
     tokio::select! { biased; () = revoked => guest.abort(), () = both => return }
     guest.drive(&switch.link).await;

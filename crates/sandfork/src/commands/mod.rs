@@ -11,6 +11,7 @@ mod image;
 mod kill;
 mod logs;
 mod ls;
+mod mcp;
 mod pool;
 mod preview;
 mod ps;
@@ -34,6 +35,7 @@ use crate::output;
 pub enum Command {
     Run(run::Run),
     Serve(serve::Serve),
+    Mcp(mcp::Mcp),
     Setup(setup::Setup),
     Doctor(doctor::Doctor),
     Create(create::Create),
@@ -61,7 +63,7 @@ pub enum Command {
 impl Command {
     /// The others only talk to a daemon, and start faster without a pool of threads.
     pub fn hosts_sandboxes(&self) -> bool {
-        matches!(self, Self::Run(_) | Self::Serve(_) | Self::Setup(_) | Self::Doctor(_))
+        matches!(self, Self::Run(_) | Self::Serve(_) | Self::Mcp(_) | Self::Setup(_) | Self::Doctor(_))
     }
 
     /// Returns the exit status.
@@ -76,6 +78,7 @@ impl Command {
             Self::Preview(command) => command.execute().await,
             Self::Tunnel(command) => command.execute().await,
             Self::Serve(command) => command.execute().await,
+            Self::Mcp(command) => command.execute().await,
             Self::Setup(command) => command.execute().await,
             Self::Doctor(command) => command.execute().await,
             Self::Create(command) => command.execute().await,

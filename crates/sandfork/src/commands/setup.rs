@@ -13,6 +13,9 @@ use crate::output;
   sandfork setup
   sandfork setup --data-dir /srv/sandfork --engine firecracker")]
 pub struct Setup {
+    /// Also prepare the code interpreter's image
+    #[arg(long)]
+    interpreter: bool,
     #[command(flatten)]
     host: Host,
 }
@@ -23,6 +26,10 @@ impl Setup {
         let data_dir = config.data_dir.clone();
         let mut interrupts = Interrupts::catch()?;
         let core = interrupts.abandon(host::open(config)).await?;
+        if self.interpreter {
+            let progress = std::sync::Arc::new(|step: &str| output::note(step));
+            interrupts.abandon(async { Ok(core.prepare_interpreter(progress).await?) }).await?;
+        }
         let engine = host::describe_engine(&core).await;
         core.shutdown().await;
         output::lines([engine, format!("ready in {}", data_dir.display())])

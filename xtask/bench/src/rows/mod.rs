@@ -5,6 +5,7 @@
 
 mod create;
 mod exec;
+mod faces;
 mod files;
 mod fork;
 mod import;
@@ -45,6 +46,9 @@ const ROWS: &[Row] = rows! {
     "create-burst" => create::burst,
     "exec" => exec::against_bare,
     "cli" => exec::from_cli,
+    "face-wire" => faces::on_the_wire,
+    "face-sdk" => faces::through_sdks,
+    "code" => faces::first_cell,
     "file-small" => files::small,
     "file-busy" => files::during_upload,
     "file-bulk" => files::bulk,
