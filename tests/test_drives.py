@@ -45,13 +45,17 @@ def test_one_writer_or_many_readers(api, drive, shared_daemon):
     api.request("DELETE", f"/drives/{drive}").refused(409, "conflict", writer.id)
     writer.request("fork").refused(409, "conflict", "writable drive")
     writer.destroy()
+    sleeper = attach(api, drive)
+    sleeper.sh("echo asleep >/data/other")
+    sleeper.call("suspend")
+    sleeper.destroy()
     assert_sound(shared_daemon, drive)
 
     readers = [attach(api, drive, read_only=True) for _ in range(2)]
     assert holders(api, drive) == {(f"sandbox {reader.id}", True) for reader in readers}
     readers += readers[0].fork()
     for reader in readers:
-        assert reader.sh("cat /data/file") == "unsynced"
+        assert reader.sh("cat /data/file /data/other") == "unsynced\nasleep"
     write = "umount /data; blockdev --setrw /dev/vdb; dd if=/dev/zero of=/dev/vdb bs=4k count=9 oflag=direct"
     assert readers[0].run(write)["exit_code"] != 0
     api.request("POST", "/sandboxes", {"drives": [{"id": drive}]} | SMALL).refused(409, "conflict")

@@ -79,13 +79,13 @@ def verdicts(box, verdict=None):
     return [entry for entry in entries if verdict in (None, entry["verdict"])]
 
 
-def hold_open(box, name, host):
+def hold_open(box, name, host, first="first"):
     """Copies /run/NAME.in to a server, its reply to NAME.out, and a failure to NAME.end."""
     script = f"""exec 3<>/dev/tcp/{host}/7; mkfifo /run/{name}.in; : >/run/{name}.out
         cat <>/run/{name}.in >&3 2>/dev/null &
         (cat <&3 >/run/{name}.out 2>/run/{name}.why || mv /run/{name}.why /run/{name}.end) >/dev/null &"""
     assert box.call("exec", command="bash", args=["-ec", script])["exit_code"] == 0
-    assert_alive(box, name, "first")
+    assert_alive(box, name, first)
 
 
 def assert_alive(box, name, word):
@@ -196,6 +196,7 @@ def test_an_allow_list_of_domains_cannot_be_got_round(api, world):
             "statuses(talk(dial('good.test', 80), '\\r\\n', request('evil.test')))": [403],
             "talk(dial('good.test', 80), 'PRI * HTTP/2.0\\r\\n\\r\\n')": RESET,
             "udp('good.test', 443)": REFUSED,
+            "statuses(talk(dial('good.test', 7), request('evil.test', path=' /')))": [400],
         },
     )
     assert (world.requests, world.greetings, world.datagrams) == ([], [], [])
@@ -222,6 +223,9 @@ def test_a_denied_domain_is_not_reached_by_its_address_or_another_name(api, worl
     )
     api.call("PUT", f"{box.route}/egress", {"mode": "allow_all", "deny_domains": ["*.cdn.test"]})
     expect(box, {f"echo('{SHARED}')": REFUSED, "https('good.test', 'files.cdn.test')": RESET})
+    policy = {"mode": "deny_all", "allow_cidrs": ["203.0.113.0/24"], "deny_domains": ["other.test"]}
+    api.call("PUT", f"{box.route}/egress", policy)
+    expect(box, {f"echo('{SHARED}')": "pingbye", f"echo('{OTHER}')": REFUSED})
     assert (world.requests, world.greetings) == ([], [])
 
 
@@ -229,9 +233,11 @@ def test_a_new_policy_cuts_only_what_it_forbids_and_is_kept(api, connected_daemo
     box = api.create()
     hold_open(box, "kept", "good.test")
     hold_open(box, "cut", "other.test")
+    hold_open(box, "unread", "good.test", first="GET / HTTP/1.1")
     cli = connected_daemon.cli
     cli("egress", "set", box.id, "--deny-all", "--allow", "good.test,10.1.2.3")
     assert_reset(box, "cut")
+    assert_reset(box, "unread")
     assert_alive(box, "kept", "still")
     assert "cut by a new policy" in cli("egress", "log", box.id)
     policy = json.loads(cli("egress", "show", api.resume(box.snapshot()).id))
@@ -239,25 +245,37 @@ def test_a_new_policy_cuts_only_what_it_forbids_and_is_kept(api, connected_daemo
 
 
 def test_connections_outlive_a_checkpoint_and_are_reset_after_any_start(api, connected_daemon):
-    box = api.create(egress=ONLY_GOOD)
-    hold_open(box, "one", "good.test")
+    box = api.create(egress={"mode": "deny_all", "allow_domains": ["*.cdn.test"]})
+    hold_open(box, "one", "files.cdn.test")
     [child] = box.fork()
     assert_reset(child, "one")
     assert_alive(box, "one", "parent")
-    hold_open(child, "two", "good.test")
+    hold_open(child, "two", SHARED)
     child.call("suspend")
     assert_reset(child, "two")
 
     connected_daemon.kill()
     connected_daemon.start(warm=1)
     assert_reset(box, "one")
-    expect(box, {"echo('good.test')": "pingbye", f"echo('{OTHER}')": REFUSED})
+    expect(box, {"echo('files.cdn.test')": "pingbye", f"echo('{OTHER}')": REFUSED})
 
 
-def test_pip_and_git_work_in_16_forks_at_once(api):
+def test_a_rate_limit_holds_for_network_and_disk_in_a_fork_too(api):
+    rate = 200_000
+    [child] = api.create(rate_limit={"bandwidth_bytes_per_sec": rate}).fork()
+    assert child.describe()["rate_limit"] == {"bandwidth_bytes_per_sec": rate, "ops_per_sec": None}
+    for source in ("curl -s http://good.test/noise", "dd if=/dev/vda iflag=direct bs=64k"):
+        result = child.run(f"{source} | head -c {3 * rate} | wc -c")
+        # A bucket holds one second's worth, and the other two cannot come sooner.
+        assert (int(result["stdout"]), result["duration_ms"] >= 1800) == (3 * rate, True)
+
+
+def test_pip_and_git_work_in_many_forks_at_once(api):
     # Under emulation, reading every authority takes seconds.
     ours = "/usr/local/share/ca-certificates/sandfork.crt"
-    box = api.create(egress=ONLY_GOOD, env={"GIT_SSL_CAINFO": ours, "GIT_SSL_CAPATH": "/mnt", "PIP_CERT": ours})
+    env = {"GIT_SSL_CAINFO": ours, "GIT_SSL_CAPATH": "/mnt", "PIP_CERT": ours}
+    # The lab runs every guest on one emulated processor.
+    box, count = api.create(egress=ONLY_GOOD, env=env), 2 if IN_LAB else 16
     # Imported once before the fork, since that is most of the work under emulation.
     program = """import os, pip._internal.commands.install, pip._internal.cli.main as pip
 if os.fork() == 0:
@@ -268,9 +286,9 @@ if os.fork() == 0:
     assert box.call("exec", command="python3", args=["-c", program])["exit_code"] == 0
     script = """echo >/run/go; cat /run/done; git clone -q https://files.cdn.test/repo.git
         cat repo/README /usr/local/lib/python3*/dist-packages/tiny.py"""
-    with ThreadPoolExecutor(16) as pool:
-        results = list(pool.map(lambda child: child.sh(script, timeout_secs=350 * SLOW), box.fork(16)))
-    assert results == ["0cloned\nanswer = 42"] * 16
+    with ThreadPoolExecutor(count) as pool:
+        results = list(pool.map(lambda child: child.sh(script, timeout_secs=350 * SLOW), box.fork(count)))
+    assert results == ["0cloned\nanswer = 42"] * count
 
 
 FLOOD = """import os, random, resource, socket, sys
@@ -351,9 +369,9 @@ r.urlopen(r.Request("https://good.test/echo", headers={"X-Key": os.environ["KEY"
 def test_a_reply_streams_through_the_interception(api, world):
     box = api.create(secrets=SECRETS)
     box.sh(': >/run/events; curl -sSN -H "X-Key: $KEY" https://good.test/events >/run/events 2>&1 &')
-    eventually(lambda: box.read("/run/events") == b"first\n\n")
+    eventually(lambda: box.read("/run/events") == b"first..")
     world.release.set()
-    eventually(lambda: box.read("/run/events") == b"first\n\nsecond\n\n")
+    eventually(lambda: box.read("/run/events") == b"first..second\n\n")
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="Node.js is not installed")

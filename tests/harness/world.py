@@ -74,7 +74,7 @@ class Site(http.server.SimpleHTTPRequestHandler):
         elif self.path.startswith("/echo"):
             self.reply(json.dumps(dict(self.headers)).encode(), 200, ("X-Echo", self.headers["X-Key"] or ""))
         elif self.path == "/events":
-            self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n7\r\nfirst\n\n\r\n")
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n7\r\nfirst..\r\n")
             world.release.wait(600)
             self.wfile.write(b"8\r\nsecond\n\n\r\n0\r\n\r\n")
         else:

@@ -45,9 +45,9 @@ pub async fn answer(agent: Rc<Agent>, mut call: Call) -> Result<(), CallError> {
         Request::Ping => Ok(()),
         Request::Freeze { sync_disks } => renew::freeze(processes.cgroups(), sync_disks).await,
         Request::Renew(renewal) => renew::renew(processes.cgroups(), &renewal),
-        Request::Trust { certificates } => {
+        Request::Trust { certificates, roots } => {
             let add = move |_: &mut _| {
-                trust::add(&certificates).map_err(|error| Failure::os("add authorities", error))
+                trust::add(&certificates, roots).map_err(|error| Failure::os("add authorities", error))
             };
             return files::answer(call, add).await;
         }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use rustix::time::{ClockId, clock_settime};
 use sandfork_protocol::{Failure, Renewal, Reply};
+use tokio::task::spawn_blocking;
 
 use crate::drives;
 use crate::files::open_regular;
@@ -38,15 +39,13 @@ pub async fn freeze(cgroups: &Cgroups, sync_disks: bool) -> Reply<()> {
         }
     }
     if sync_disks {
-        // A frozen FUSE server would hold a sync up for good.
-        let syncing = tokio::task::spawn_blocking(|| {
-            let drives = drives::freeze_all();
-            rustix::fs::sync();
-            drives
+        let drives = spawn_blocking(drives::freeze_all).await.unwrap_or_default();
+        // The host may have given up on this, and thawed the guest.
+        FROZEN_DRIVES.with_borrow_mut(|frozen| {
+            frozen.extend(drives.into_iter().filter(|_| cgroups.should_be_frozen()))
         });
-        if let Ok(Ok(drives)) = tokio::time::timeout(Duration::from_secs(20), syncing).await {
-            FROZEN_DRIVES.with_borrow_mut(|frozen| frozen.extend(drives));
-        }
+        // A frozen FUSE server would hold a sync up for good.
+        let _ = tokio::time::timeout(Duration::from_secs(20), spawn_blocking(rustix::fs::sync)).await;
     }
     Ok(())
 }

@@ -63,10 +63,17 @@ fn validate(drives: &[AttachDrive]) -> Result<()> {
             return validate::invalid(format!("drive {id:.80} is listed twice"));
         }
         let is_usable = |path: &str| {
-            path.starts_with('/') && !path.trim_matches('/').is_empty() && !path.contains(char::is_control)
+            let mut names = path.split('/').filter(|name| !["", "."].contains(name));
+            let is_free = names.next().is_some_and(|first| !["..", "dev", "proc", "sys"].contains(&first));
+            path.starts_with('/')
+                && is_free
+                && names.all(|name| name != "..")
+                && !path.contains(char::is_control)
         };
         if let Some(path) = mount_path.as_ref().filter(|path| !is_usable(path)) {
-            return validate::invalid(format!("mount_path {path:.200?} must be an absolute path below /"));
+            return validate::invalid(format!(
+                "mount_path {path:.200?} must be a plain absolute path, outside /dev, /proc and /sys"
+            ));
         }
     }
     Ok(())

@@ -54,7 +54,9 @@ impl Core {
             let mount =
                 mount.ok_or_else(|| Code::MountNotFound.because(format!("mount not found: {id:.300}")))?;
             if fusermount(&guest, "-u", &mount.mount_path).await? {
-                let _ = tokio::time::timeout(PATIENCE, last_words(&guest, &id)).await;
+                if tokio::time::timeout(PATIENCE, last_words(&guest, &id)).await.is_err() {
+                    tracing::warn!(mount = id, "an unmounted bucket is still being uploaded to");
+                }
             } else if !fusermount(&guest, "-uz", &mount.mount_path).await? {
                 tracing::warn!(mount = id, "the guest could not unmount a bucket");
             }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddrV4;
+use std::time::SystemTime;
 
 use hickory_resolver::proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_resolver::proto::rr::{DNSClass, RData, Record, RecordType};
@@ -72,7 +73,7 @@ async fn look_up(network: &Network, question: &Query) -> Result<Vec<RData>, Resp
     log(Outcome::Allowed, None);
     for data in &found {
         if let RData::A(address) = data {
-            hold(&network.resolved).note(address.0, &name);
+            hold(&network.resolved).note((address.0, name.clone(), SystemTime::now()));
         }
     }
     Ok(found)
@@ -82,6 +83,7 @@ pub async fn serve_stream(network: &Network, mut guest: Connection) -> io::Resul
     while let Ok(length @ ..=MAX_QUERY) = guest.read_u16().await {
         let mut query = vec![0; length.into()];
         guest.read_exact(&mut query).await?;
+        let _turn = network.lookups.acquire().await;
         let answer = answer(network, &query, false).await.ok_or(io::ErrorKind::InvalidData)?;
         let length = u16::try_from(answer.len()).map_err(io::Error::other)?;
         guest.write_all(&[&length.to_be_bytes(), &answer[..]].concat()).await?;

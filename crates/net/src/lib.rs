@@ -14,6 +14,7 @@ mod dns;
 mod domain;
 mod flows;
 mod link;
+mod listed;
 mod packet;
 mod policy;
 mod resolved;
@@ -28,12 +29,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use ipnet::Ipv4Net;
 pub use policy::{Policy, parse_cidr};
+pub use resolved::Lookup;
 use sandfork_api::{RateLimit, Verdict};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 pub use uplink::{Proxy, Uplink, UplinkConfig};
 pub use web::Secrets;
 
 use crate::switch::Switch;
+
+/// Of a guest at once.
+const MAX_LOOKUPS: usize = 128;
 
 /// What a sandbox keeps from one machine to the next.
 pub struct Network {
@@ -42,6 +47,8 @@ pub struct Network {
     secrets: Secrets,
     limit: RateLimit,
     resolved: Mutex<resolved::Resolved>,
+    listed: listed::Listed,
+    lookups: Arc<Semaphore>,
     log: verdicts::Log,
 }
 
@@ -49,7 +56,8 @@ impl Network {
     pub fn new(uplink: Arc<Uplink>, policy: Policy, secrets: Secrets, limit: RateLimit) -> Arc<Self> {
         let (policy, resolved, log) =
             (watch::Sender::new(Arc::new(policy)), Mutex::default(), Default::default());
-        Arc::new(Self { uplink, policy, secrets, limit, resolved, log })
+        let (listed, lookups) = (Default::default(), Arc::new(Semaphore::new(MAX_LOOKUPS)));
+        Arc::new(Self { uplink, policy, secrets, limit, resolved, listed, lookups, log })
     }
 
     /// Also cuts the connections that it does not allow.
@@ -64,6 +72,11 @@ impl Network {
     /// Oldest first.
     pub fn verdicts(&self) -> Vec<Verdict> {
         self.log.entries()
+    }
+
+    /// Takes over what [`Attachment::lookups`] gave, since the guest's programs may have kept those answers.
+    pub fn recall(&self, lookups: &[Lookup]) {
+        lookups.iter().for_each(|lookup| hold(&self.resolved).note(lookup.clone()));
     }
 
     /// Serves the guest behind `wire`, a socket with one Ethernet frame in each datagram.
@@ -81,6 +94,11 @@ impl Attachment {
     /// The same guest goes on behind another wire, and so do its connections.
     pub fn rewire(&self, wire: OwnedFd) -> std::io::Result<()> {
         self.0.link.replace(wire)
+    }
+
+    /// The latest, oldest first.
+    pub fn lookups(&self) -> Vec<Lookup> {
+        hold(&self.0.network.resolved).latest()
     }
 
     pub fn has_connections(&self) -> bool {

@@ -99,12 +99,12 @@ impl Policy {
 
     /// The names whose addresses a verdict needs, beyond those that the guest has asked for. It may have asked
     /// before a fork, or have asked someone else.
-    pub(crate) fn names_to_resolve(&self, known: &[String]) -> Vec<&String> {
-        match self.mode {
-            EgressMode::AllowAll => self.deny_domains.exact().collect(),
-            EgressMode::DenyAll if known.iter().any(|name| self.lists(name)) => Vec::new(),
-            EgressMode::DenyAll => self.allow_domains.exact().filter(|name| self.lists(name)).collect(),
-        }
+    pub(crate) fn names_to_resolve(&self, known: &[String]) -> Vec<String> {
+        let is_open = self.mode == EgressMode::AllowAll;
+        let denied = self.deny_domains.exact().filter(|_| is_open || !self.allow_cidrs.is_empty());
+        let needs_allowed = !is_open && !known.iter().any(|name| self.lists(name));
+        let allowed = self.allow_domains.exact().filter(|name| needs_allowed && self.lists(name));
+        denied.chain(allowed).cloned().collect()
     }
 
     pub(crate) fn judge(&self, Facts { ip, private, names }: &Facts<'_>) -> Result<Grant, Refusal> {

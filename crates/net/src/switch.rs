@@ -20,7 +20,6 @@ use crate::{Network, dns, hold};
 const MAX_FLOWS: usize = 4096;
 /// Past this a guest's new flows and lookups are dropped, and its kernel tries them again.
 const NEW_PER_SECOND: u64 = 5000;
-const MAX_LOOKUPS: usize = 128;
 /// Connections with large buffers. The rest make do with small ones, which bounds what a guest can hold.
 const MAX_WIDE: usize = 64;
 /// Of datagrams that wait for a verdict, or for room in the host's socket.
@@ -37,17 +36,15 @@ pub struct Switch {
     connections: Mutex<HashMap<Ends, Option<Connection>>>,
     exchanges: Mutex<HashMap<Ends, tokio::sync::mpsc::UnboundedSender<Datagram>>>,
     flows: Arc<Semaphore>,
-    lookups: Arc<Semaphore>,
     queued: Arc<Semaphore>,
 }
 
 impl Switch {
     pub fn new(network: Arc<Network>, link: Link) -> Arc<Self> {
-        let [flows, lookups, queued] =
-            [MAX_FLOWS, MAX_LOOKUPS, MAX_QUEUED_BYTES].map(Semaphore::new).map(Arc::new);
+        let [flows, queued] = [MAX_FLOWS, MAX_QUEUED_BYTES].map(Semaphore::new).map(Arc::new);
         let (connections, exchanges, detached) = Default::default();
         let wide = Semaphore::new(MAX_WIDE);
-        Arc::new(Self { network, link, detached, wide, connections, exchanges, flows, lookups, queued })
+        Arc::new(Self { network, link, detached, wide, connections, exchanges, flows, queued })
     }
 
     pub fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
@@ -137,7 +134,7 @@ impl Switch {
         }
         pace.try_take(Instant::now()).then_some(())?;
         if ends.peer == dns::SERVER {
-            let (switch, turn) = (self.clone(), self.lookups.clone().try_acquire_owned().ok()?);
+            let (switch, turn) = (self.clone(), self.network.lookups.clone().try_acquire_owned().ok()?);
             self.spawn(async move {
                 let (datagram, _turn) = (datagram, turn);
                 if let Some(answer) = dns::answer(&switch.network, &datagram.payload, true).await {

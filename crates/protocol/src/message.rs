@@ -18,8 +18,8 @@ pub enum Request {
     Freeze { sync_disks: bool },
     /// `()`.
     Renew(Renewal),
-    /// `()`. They are PEM.
-    Trust { certificates: String },
+    /// Whether it did: a guest that has no list of authorities needs `roots` to start one. Both are PEM.
+    Trust { certificates: String, roots: Option<String> },
     /// `()`, once each drive has its size and is mounted.
     SetUpDrives(Vec<DriveSetup>),
     /// Takes standard input as data. Sends output as data, then [`Exit`].

@@ -15,6 +15,7 @@ use sandfork_core::{Config, Core, EngineChoice, Ipv4Net, Proxy, Role, UplinkConf
 use sandfork_server::Server;
 use tracing_subscriber::EnvFilter;
 
+use crate::options::DEFAULT_ADDRESS;
 use crate::output;
 
 #[derive(Args)]
@@ -64,7 +65,8 @@ impl Host {
                 open_ranges: self.open_cidr,
                 proxy: self.upstream_proxy,
                 ca_files: self.ca_cert,
-                api_port: None,
+                // `serve` puts its own here. Any other command may be running beside a daemon.
+                api_port: DEFAULT_ADDRESS.parse().ok().map(|address: std::net::SocketAddr| address.port()),
             },
             ..defaults
         })

@@ -65,7 +65,8 @@ impl Network {
     pub fn add_to(self, settings: CreateSandbox) -> Result<CreateSandbox> {
         let limit = RateLimit { bandwidth_bytes_per_sec: self.bytes_per_sec, ops_per_sec: self.ops_per_sec };
         Ok(CreateSandbox {
-            egress: Some(self.rules.into_egress()),
+            // Without any rule, a warm image keeps its own.
+            egress: Some(self.rules.into_egress()).filter(|egress| *egress != Egress::default()),
             secrets: Some(self.secret.iter().map(|text| secret(text)).collect::<Result<_>>()?),
             rate_limit: Some(limit).filter(|limit| *limit != RateLimit::default()),
             ..settings

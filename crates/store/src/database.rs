@@ -26,7 +26,7 @@ pub fn connect(path: &Path) -> Result<Connection> {
         connection.execute_batch(
             "PRAGMA auto_vacuum = FULL; PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;
              PRAGMA journal_size_limit = 1048576; PRAGMA wal_autocheckpoint = 256; PRAGMA foreign_keys = ON;
-             PRAGMA secure_delete = FAST;",
+             PRAGMA secure_delete = ON;",
         )?;
         connection.set_prepared_statement_cache_capacity(64);
         let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;

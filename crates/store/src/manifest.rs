@@ -49,6 +49,8 @@ pub struct Surroundings {
     pub drive_stamps: Vec<std::time::Duration>,
     pub was_throttled: bool,
     pub had_connections: bool,
+    /// Addresses that its programs may have kept, each with the name that gave it and when.
+    pub lookups: Vec<(std::net::Ipv4Addr, String, std::time::SystemTime)>,
 }
 
 impl Manifest {

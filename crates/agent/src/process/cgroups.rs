@@ -105,6 +105,10 @@ impl Cgroups {
         Ok(())
     }
 
+    pub fn should_be_frozen(&self) -> bool {
+        self.frozen.get()
+    }
+
     pub fn is_frozen(&self) -> bool {
         holds(&self.events, "frozen 1")
     }

@@ -15,7 +15,9 @@ use super::{Machine, engine_of, load, renew};
 use crate::crash;
 use crate::errors::Coded;
 
-pub const FREEZE_PATIENCE: Duration = Duration::from_secs(40);
+const FREEZE_PATIENCE: Duration = Duration::from_secs(40);
+/// For writing out a memory full of unsynced data.
+const DRIVE_PATIENCE: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Afterwards {
@@ -47,9 +49,20 @@ impl Machine {
         captured
     }
 
+    /// With `sync_disks` it also leaves its drives as an unmount would, if the guest obliges.
+    pub async fn freeze(&self, sync_disks: bool) -> Result<()> {
+        let has_drives = sync_disks && !self.drives.is_empty();
+        if has_drives && self.limit.is_some() {
+            let _ = engine_of(&self.base).throttle(&self.vm, None, None).await;
+        }
+        self.agent
+            .ask(&Request::Freeze { sync_disks }, if has_drives { DRIVE_PATIENCE } else { FREEZE_PATIENCE })
+            .await
+    }
+
     async fn try_capture(&self, afterwards: Afterwards, shared: Option<String>) -> Result<Captured> {
         let sync_disks = afterwards == Afterwards::Stop { sync_disks: true };
-        let frozen = self.agent.ask::<()>(&Request::Freeze { sync_disks }, FREEZE_PATIENCE).await;
+        let frozen = self.freeze(sync_disks).await;
         // A hung or hostile guest must not be able to outstay its time, and its disk is still worth keeping.
         if afterwards == Afterwards::Run || self.agent.why_ended().is_some() {
             frozen?;
@@ -88,13 +101,17 @@ impl Machine {
             drive_stamps.push(tokio::task::spawn_blocking(move || store.stamp_drive(&id)).await??);
         }
         let had_connections = self.attachment.as_ref().is_some_and(|attachment| attachment.has_connections());
-        Ok(Surroundings { drive_stamps, was_throttled: self.limit.is_some(), had_connections })
+        let lookups = self.attachment.as_ref().map_or_default(|attachment| attachment.lookups());
+        Ok(Surroundings { drive_stamps, was_throttled: self.limit.is_some(), had_connections, lookups })
     }
 
     /// Resumes and thaws the guest, over a new link. Harmless if it already runs.
     pub async fn carry_on(&self) {
         if let Err(error) = engine_of(&self.base).resume(&self.vm).await {
             tracing::warn!(machine = self.name(), "cannot resume: {error:#}");
+        }
+        if !self.drives.is_empty() {
+            let _ = self.throttle().await;
         }
         self.thaw().await;
     }

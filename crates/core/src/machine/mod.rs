@@ -167,11 +167,6 @@ impl Machine {
         let _ = self.agent.ask::<()>(&request, Duration::from_secs(2)).await;
     }
 
-    /// Before it is destroyed: leaves its drives as an unmount would, if the guest obliges.
-    pub async fn flush_drives(&self) {
-        let _ = self.agent.ask::<()>(&Request::Freeze { sync_disks: true }, capture::FREEZE_PATIENCE).await;
-    }
-
     /// Waits until the guest is gone, and says why.
     pub async fn ended(&self) -> String {
         let why = self.vm.ended().await;

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandfork_api::{Code, Error, Result};
-use sandfork_net::Network;
+use sandfork_net::{Network, Uplink};
 use sandfork_protocol::network::GUEST;
 use sandfork_protocol::{DriveSetup, Opened, Request};
 use sandfork_store::{Manifest, Settings};
 
 use super::{Agent, Machine, START_PATIENCE, engine_of};
+use crate::drives::has_writer;
 use crate::errors::Coded;
 use crate::host::Host;
 
@@ -42,6 +43,9 @@ impl Machine {
         match self.outfit(settings, network).await {
             Ok(()) => Ok(self),
             Err(error) => {
+                if has_writer(&settings.drives) {
+                    let _ = self.freeze(true).await;
+                }
                 self.destroy(error.clone()).await;
                 Err(error)
             }
@@ -57,7 +61,7 @@ impl Machine {
         let certificates =
             self.host.uplink.certificates(!settings.secrets.is_empty()).internal("vouch for secrets")?;
         if !certificates.is_empty() {
-            match self.agent.ask::<()>(&Request::Trust { certificates }, START_PATIENCE).await {
+            match self.trust(certificates).await {
                 // A user who filled the disk must not make the sandbox unable to start.
                 Err(Error { code: Code::GuestError | Code::FileNotFound, message }) => {
                     tracing::info!("{message:?}")
@@ -65,7 +69,21 @@ impl Machine {
                 trusted => trusted?,
             }
         }
+        network.recall(&self.base.surroundings.lookups);
         self.connect(network, self.base.surroundings.had_connections).await
+    }
+
+    async fn trust(&self, certificates: String) -> Result<()> {
+        let ask = async |roots| {
+            self.agent
+                .ask::<bool>(&Request::Trust { certificates: certificates.clone(), roots }, START_PATIENCE)
+                .await
+        };
+        // Programs will be pointed at the guest's list, which must not hold ours alone.
+        if !ask(None).await? {
+            ask(tokio::task::spawn_blocking(Uplink::hosts_roots).await.ok()).await?;
+        }
+        Ok(())
     }
 
     /// An engine may have saved the limit of another sandbox with the machine.

@@ -89,7 +89,11 @@ impl Owner {
             Request::Patch(patch, reply) => drop(reply.send(self.patch(patch).await)),
             Request::SetEgress(egress, reply) => drop(reply.send(self.set_egress(egress).await)),
             Request::Snapshot(purpose, reply) => drop(reply.send(self.snapshot(purpose).await)),
-            Request::Suspend { sync_disks, reply } => drop(reply.send(self.suspend(sync_disks).await)),
+            Request::Suspend { sync_disks, reply } => {
+                // It may be deleted as it sleeps, and its drives must be whole without it.
+                let sync_disks = sync_disks || has_writer(&self.record.settings.drives);
+                drop(reply.send(self.suspend(sync_disks).await))
+            }
             Request::Rollback { snapshot_id, capture, reply } => {
                 drop(reply.send(self.rollback(snapshot_id, capture).await))
             }
@@ -217,14 +221,21 @@ impl Owner {
 
     async fn rollback(&mut self, snapshot_id: String, capture: Capture) -> Result<()> {
         let (parent_snapshot_id, shape) = (Some(snapshot_id.clone()), capture.manifest.shape);
-        if has_writer(&self.record.settings.drives) {
+        let must_stop = self.running.is_some() && has_writer(&self.record.settings.drives);
+        if must_stop {
             // Two machines must never write a drive at once, and the old one may write until it stands still.
             self.core.0.host.require_unchanged(&capture.manifest, &self.record.settings.drive_ids())?;
             self.suspend(false).await?;
         }
         self.withdraw();
         let record = SandboxRecord { parent_snapshot_id, shape, unclaimed_bytes: 0, ..self.record.clone() };
-        self.restart(record, capture).await.inspect_err(|_| self.publish())?;
+        if let Err(error) = self.restart(record, capture).await {
+            if must_stop {
+                let _ = self.wake().await;
+            }
+            self.publish();
+            return Err(error);
+        }
         self.announce(EventKind::SandboxRolledBack, Some(&snapshot_id));
         Ok(())
     }
@@ -257,12 +268,14 @@ impl Owner {
     }
 
     /// Ends it and keeps nothing. This works on a full disk too: the next start corrects the row.
-    async fn discard(&mut self, reason: EndReason, detail: Option<String>) {
+    async fn discard(&mut self, reason: EndReason, mut detail: Option<String>) {
         self.withdraw();
-        if let Some(running) = self.running.as_ref().filter(|_| has_writer(&self.record.settings.drives)) {
-            running.machine.flush_drives().await;
-        }
         let why = detail.clone().filter(|_| reason == EndReason::VmExited);
+        if let Some(running) = self.running.as_ref().filter(|_| has_writer(&self.record.settings.drives))
+            && let Err(error) = running.machine.freeze(true).await
+        {
+            detail.get_or_insert(format!("its drives were not synced: {error}"));
+        }
         if let Err(error) = self.write(&ended(&self.record, reason, detail, None), None).await {
             tracing::error!(sandbox = self.record.id, "{error}");
         }

@@ -8,8 +8,6 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::{Arc, Mutex};
 
 pub use connection::Connection;
-use futures_util::{StreamExt, stream};
-use hickory_resolver::proto::rr::{RData, RecordType};
 use sandfork_api::{Outcome, Protocol};
 use sandfork_protocol::network::GATEWAY;
 pub use tcp::serve as serve_tcp;
@@ -18,8 +16,6 @@ pub use udp::{Datagram, serve as serve_udp};
 
 use crate::policy::{Facts, Grant, Policy, Refusal};
 use crate::{Network, domain, hold};
-
-const LOOKUPS_AT_ONCE: usize = 32;
 
 pub struct Flow {
     pub network: Arc<Network>,
@@ -36,6 +32,8 @@ struct Standing {
     names: Vec<String>,
     /// Once it has spoken TLS or HTTP: the name that it asked for, if any.
     asked_for: Option<Option<String>>,
+    /// It may ask for further names that nobody reads.
+    is_unread: bool,
 }
 
 impl Flow {
@@ -51,8 +49,13 @@ impl Flow {
         let mut policies = network.policy.subscribe();
         let (policy, names) =
             (policies.borrow_and_update().clone(), hold(&network.resolved).names(*peer.ip()));
-        let standing =
-            Mutex::new(Standing { policy: policy.clone(), grant: Grant::Name, names, asked_for: None });
+        let standing = Mutex::new(Standing {
+            policy: policy.clone(),
+            grant: Grant::Name,
+            names,
+            asked_for: None,
+            is_unread: false,
+        });
         let flow = Arc::new(Self { network: network.clone(), protocol, peer, standing });
         let judged = flow.judge(policy).await;
         judged.map_err(|refusal| flow.log(Outcome::Denied, Some(refusal))).ok().map(|()| (flow, policies))
@@ -64,14 +67,7 @@ impl Flow {
             return Err("the daemon's own port is never reachable".into());
         }
         let mut names = hold(&self.standing).names.clone();
-        let has_address = async |name: String| {
-            let found = uplink.look_up(&name, RecordType::A).await.ok()?;
-            found.contains(&RData::A(ip.into())).then_some(name)
-        };
-        let lookups: Vec<_> =
-            policy.names_to_resolve(&names).into_iter().cloned().map(&has_address).collect();
-        let found: Vec<_> = stream::iter(lookups).buffer_unordered(LOOKUPS_AT_ONCE).collect().await;
-        for name in found.into_iter().flatten() {
+        for name in self.network.listed.having(ip, policy.names_to_resolve(&names), uplink).await {
             if !names.contains(&name) {
                 names.push(name);
             }
@@ -81,6 +77,9 @@ impl Flow {
             return Err("QUIC is refused under domain rules; clients fall back to TCP".into());
         }
         let mut standing = hold(&self.standing);
+        if standing.is_unread && policy.checks_names(grant) {
+            return Err("its requests began unread, and domain rules need them read".into());
+        }
         standing.asked_for.iter().try_for_each(|name| policy.judge_name(grant, name.as_deref()))?;
         (standing.policy, standing.grant, standing.names) = (policy, grant, names);
         Ok(())
@@ -99,6 +98,13 @@ impl Flow {
     pub fn checks_names(&self) -> bool {
         let standing = hold(&self.standing);
         standing.policy.checks_names(standing.grant)
+    }
+
+    /// Whether the rest of it may pass unread. If so, it ends when a policy no longer allows that.
+    pub fn leave_unread(&self) -> bool {
+        let mut standing = hold(&self.standing);
+        standing.is_unread = !standing.policy.checks_names(standing.grant);
+        standing.is_unread
     }
 
     /// Judges the name in a TLS greeting or an HTTP request, and logs a refusal.

@@ -3,6 +3,7 @@
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -75,11 +76,11 @@ async fn converse(
 async fn relay(flow: &Arc<Flow>, guest: Connection, server: TcpStream, sizes: [usize; 2]) -> io::Result<()> {
     let network = &flow.network;
     let is_forwarded = network.uplink.route(flow.peer) == Route::Forwarded;
-    let is_strict = flow.checks_names();
+    let is_patient = flow.checks_names() || !network.secrets.is_empty();
     let mut first = [0];
     let opening = tokio::select! {
         biased;
-        opening = web::opening(&guest, is_strict || !network.secrets.is_empty()) => opening,
+        opening = web::opening(&guest, is_patient) => opening,
         // Neither TLS nor HTTP begins with the server.
         peeked = server.peek(&mut first) => match peeked? {
             _ if is_forwarded => return Err(io::ErrorKind::TimedOut.into()),
@@ -89,14 +90,16 @@ async fn relay(flow: &Arc<Flow>, guest: Connection, server: TcpStream, sizes: [u
     let refused = |_| io::Error::from(io::ErrorKind::PermissionDenied);
     match opening {
         _ if is_forwarded => return Box::pin(web::relay_http(flow, guest, server)).await,
-        Opening::Http(_) if is_strict => return Box::pin(web::relay_http(flow, guest, server)).await,
+        Opening::Http(_) if !flow.leave_unread() => {
+            return Box::pin(web::relay_http(flow, guest, server)).await;
+        }
         Opening::Tls(Some(name)) if network.secrets.covers(&name) => {
             flow.asks_for(Some(&name)).map_err(refused)?;
             return Box::pin(web::intercept(flow, name, guest, server)).await;
         }
         Opening::Tls(name) | Opening::Http(name) => flow.asks_for(name.as_deref()).map_err(refused)?,
         // A web server may understand what we do not.
-        Opening::Other if is_strict && matches!(flow.peer.port(), 80 | 443) => {
+        Opening::Other if matches!(flow.peer.port(), 80 | 443) && !flow.leave_unread() => {
             flow.log(Outcome::Denied, Some("under domain rules this port takes only TLS and HTTP/1".into()));
             return Err(io::ErrorKind::PermissionDenied.into());
         }
@@ -111,14 +114,22 @@ async fn copy(guest: Connection, mut server: TcpStream, sizes: [usize; 2]) -> io
     server.set_zero_linger()?;
     let (from_server, mut to_server) = server.split();
     let (mut from_guest, mut to_guest) = (BufReader::with_capacity(sizes[0] / 4, guest.clone()), guest);
+    // The kernel reports a reset once. If a write gets that, the read sees a clean end.
+    let was_reset = AtomicBool::new(false);
     let outward = async {
         // A server that has stopped reading may still have a reply on its way.
-        io::Result::Ok(
-            copy_buf(&mut from_guest, &mut to_server).await.is_ok() && to_server.shutdown().await.is_ok(),
-        )
+        let sent =
+            async { copy_buf(&mut from_guest, &mut to_server).await.map(|_| to_server.shutdown())?.await }
+                .await;
+        was_reset.store(
+            sent.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset),
+            Ordering::Relaxed,
+        );
+        io::Result::Ok(sent.is_ok())
     };
     let inward = async {
         copy_buf(&mut BufReader::with_capacity(sizes[1] / 4, from_server), &mut to_guest).await?;
+        (!was_reset.load(Ordering::Relaxed)).ok_or(io::ErrorKind::ConnectionReset)?;
         to_guest.shutdown().await
     };
     let (is_whole, ()) = tokio::try_join!(outward, inward)?;

@@ -93,6 +93,11 @@ impl Uplink {
         Ok(ours + &self.extra_certificates)
     }
 
+    /// As PEM, for a guest whose image trusts nobody. Blocks.
+    pub fn hosts_roots() -> String {
+        rustls_native_certs::load_native_certs().certs.iter().map(encode_certificate).collect()
+    }
+
     pub fn has_extra_certificates(&self) -> bool {
         !self.extra_certificates.is_empty()
     }

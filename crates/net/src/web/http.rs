@@ -164,7 +164,7 @@ impl Relay {
                 hyper::Uri::builder().scheme("http").authority(host).path_and_query(path).build()?;
             if let Some(credentials) = proxy.authorization() {
                 request.headers_mut().insert(header::PROXY_AUTHORIZATION, credentials.try_into()?);
-                mask = Mask::new(vec![credentials.into()]);
+                mask = Mask::new(vec![credentials.trim_prefix("Basic ").into()]);
             }
         }
         let guest_upgrade = hyper::upgrade::on(&mut request);
@@ -180,6 +180,6 @@ impl Relay {
         if let Some(reason) = reply.extensions_mut().get_mut::<ReasonPhrase>() {
             *reason = mask.cover(reason.as_bytes()).try_into()?;
         }
-        Ok(reply.map(|body| Either::Left(Masked { body, mask })))
+        Ok(reply.map(|body| Either::Left(Masked::new(body, mask))))
     }
 }

@@ -2,27 +2,34 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{HeaderMap, HeaderValue};
 use memchr::memmem;
+use tokio::time::{Sleep, sleep};
 
 /// A shorter value turns up in other data by chance, and is no secret anyway.
 const MIN_HIDDEN: usize = 8;
+
+/// What is held back goes on after this long with nothing to follow it, so that a reply keeps streaming.
+const HOLD: Duration = Duration::from_millis(200);
 
 /// Overwrites with as many asterisks, so that no stated length changes.
 #[derive(Default)]
 pub struct Mask {
     hidden: Vec<String>,
-    /// The end of the stream so far, for as long as it may be the start of a secret.
-    held: Vec<u8>,
+    /// The end of the stream so far, as long as the start of a secret could be.
+    tail: Vec<u8>,
+    /// How much of that has not been let through.
+    held: usize,
 }
 
 impl Mask {
     pub fn new(mut hidden: Vec<String>) -> Self {
         hidden.retain(|text| text.len() >= MIN_HIDDEN);
-        Self { hidden, held: Vec::new() }
+        Self { hidden, ..Self::default() }
     }
 
     pub fn cover(&self, text: &[u8]) -> Vec<u8> {
@@ -39,53 +46,65 @@ impl Mask {
         }
     }
 
-    /// All that can be let through now.
+    /// All that can be let through now. How much that is must not depend on how a secret begins, or a guest could
+    /// test guesses one byte at a time.
     fn feed(&mut self, piece: Bytes) -> Bytes {
-        if self.hidden.is_empty() {
-            return piece;
-        }
-        self.held.extend_from_slice(&piece);
-        let mut covered = self.cover(&self.held);
-        let starts = self.hidden.iter().filter_map(|secret| {
-            let mut tails = covered.len().saturating_sub(secret.len() - 1)..covered.len();
-            tails.find(|&at| secret.as_bytes().starts_with(&covered[at..]))
-        });
-        self.held = covered.split_off(starts.min().unwrap_or(covered.len()));
-        covered.into()
+        let Some(reach) = self.hidden.iter().map(|secret| secret.len() - 1).max() else { return piece };
+        let passed = self.tail.len() - self.held;
+        let text = Bytes::from(self.cover(&[&self.tail, &piece[..]].concat()));
+        self.tail = text[text.len().saturating_sub(reach)..].into();
+        // No secret spans a line's end.
+        let open_line = self.tail.iter().rev().take_while(|byte| !byte.is_ascii_control()).count();
+        self.held = open_line.min(text.len() - passed);
+        text.slice(passed..text.len() - self.held)
+    }
+
+    fn release(&mut self) -> Bytes {
+        Bytes::copy_from_slice(&self.tail[self.tail.len() - std::mem::take(&mut self.held)..])
     }
 }
 
 pub struct Masked {
-    pub body: Incoming,
-    pub mask: Mask,
+    body: Incoming,
+    mask: Mask,
+    silence: Option<Pin<Box<Sleep>>>,
+}
+
+impl Masked {
+    pub fn new(body: Incoming, mask: Mask) -> Self {
+        Self { body, mask, silence: None }
+    }
 }
 
 impl Body for Masked {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let Self { body, mask, silence } = self.get_mut();
         // Trailers are left out.
-        let piece = match ready!(Pin::new(&mut self.body).poll_frame(cx)?).map(Frame::into_data) {
-            Some(Ok(piece)) => self.mask.feed(piece),
-            _ if self.mask.held.is_empty() => return Poll::Ready(None),
-            _ => std::mem::take(&mut self.mask.held).into(),
+        let piece = match Pin::new(body).poll_frame(cx)?.map(|frame| frame?.into_data().ok()) {
+            Poll::Ready(Some(piece)) => mask.feed(piece),
+            other if mask.held == 0 => return other.map(|_| None),
+            Poll::Ready(None) => mask.release(),
+            Poll::Pending => {
+                ready!(silence.get_or_insert_with(|| Box::pin(sleep(HOLD))).as_mut().poll(cx));
+                mask.release()
+            }
         };
+        *silence = None;
         Poll::Ready(Some(Ok(Frame::data(piece))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream() && self.mask.held.is_empty()
+        self.body.is_end_stream() && self.mask.held == 0
     }
 
     fn size_hint(&self) -> SizeHint {
         self.body
             .size_hint()
             .exact()
-            .map_or_default(|left| SizeHint::with_exact(left + self.mask.held.len() as u64))
+            .map_or_default(|left| SizeHint::with_exact(left + self.mask.held as u64))
     }
 }
 
@@ -98,6 +117,12 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn what_is_held_back_says_nothing_of_the_secret(one in "[ab]{10}", other in "[ab]{10}", guess in "c{0,12}[ab]{0,9}") {
+            let passed = |secret| Mask::new(vec![secret]).feed(guess.clone().into());
+            prop_assert_eq!(passed(one), passed(other));
+        }
 
         #[test]
         fn however_a_stream_is_cut_no_secret_passes(secret in "[ab]{8,12}", around in "[abc]{0,30}", size in 1..20usize) {

@@ -65,6 +65,9 @@ fn recognise(bytes: &[u8]) -> Result<Opening, Opening> {
         (_, Some(_)) => Ok(Opening::Http(host.and_then(|host| host_name(host.value)))),
         (Ok(_), None) if bytes.trim_ascii().is_empty() => Err(Opening::Other),
         (Ok(_), None) if METHODS.iter().any(|method| begins(method.as_bytes())) => Err(Opening::Http(None)),
+        // Servers forgive much that a parser does not.
+        _ if memchr::memmem::find(bytes, b" HTTP/").is_some() => Ok(Opening::Http(None)),
+        _ if matches!(bytes, [20..=24, 3, ..]) => Ok(Opening::Tls(None)),
         _ => Ok(Opening::Other),
     }
 }
