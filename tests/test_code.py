@@ -8,6 +8,7 @@ import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
+from harness.cli import Cli
 from harness.faces import PNG, e2b_pointed_at, interpreter_daemon, may_build_the_image, run_javascript
 from harness.host import unique
 
@@ -48,6 +49,15 @@ print(random.random(), numpy.random.rand())
     outputs = [code_api.create(image_id="code-interpreter").call("code", code=code) for _ in range(2)]
     assert [(output["exception"], output["execution_count"]) for output in outputs] == [(None, 1)] * 2
     assert len({number for output in outputs for number in output["stdout"].split()}) == 4
+
+
+@may_build_the_image
+def test_the_command_line_knows_the_image(code_api):
+    cli = Cli({"SANDFORK_URL": code_api.url, "SANDFORK_TOKEN": code_api.token})
+    assert (
+        code_api.box(cli("create", "--image", "code-interpreter")).describe()["image_id"]
+        == "code-interpreter"
+    )
 
 
 @may_build_the_image

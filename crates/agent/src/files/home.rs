@@ -30,8 +30,16 @@ pub async fn answer_at_home(
         }
         HomeCall::Remove { path } => answer(call, user, path, |_, _, path| remove(path)).await,
         HomeCall::Read { path, range } => {
-            answer(call, user, path, move |host, _, path| super::read(host, &path.to_string_lossy(), range))
-                .await
+            super::answer(call, move |host| match user {
+                // Reading the list of users would take as long as a small file does.
+                None if path.starts_with('/') => super::read(host, &path, range),
+                _ => super::read(
+                    host,
+                    &Account::at_home(user.as_deref())?.locate(&path).to_string_lossy(),
+                    range,
+                ),
+            })
+            .await
         }
         HomeCall::Write { path, labels } => {
             answer(call, user, path, move |host, user, path| {

@@ -57,7 +57,7 @@ impl Rest {
             "iam" | "rules" => SECRETS,
             "pausedRetentionSeconds" => RETENTION,
             "cpuCount" | "memoryMB" => "a sandbox keeps the size that it was created with",
-            "egressProxy" => "give the daemon an upstream proxy",
+            "egressProxy" => "start the daemon with --upstream-proxy",
             "dnsServers" => "the host resolves every name",
             "maskRequestHost" => "a server in the sandbox always sees `Host: localhost:PORT`",
             _ => "leave it out",
