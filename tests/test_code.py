@@ -10,7 +10,7 @@ from e2b_code_interpreter import Sandbox
 
 from harness.cli import Cli
 from harness.faces import PNG, e2b_pointed_at, interpreter_daemon, may_build_the_image, run_javascript
-from harness.host import unique
+from harness.host import eventually, unique
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +132,7 @@ def test_a_fork_forks_the_variables(notebook):
     assert value(notebook.call("code", code="items")) == "[1]"
     # With the interpreter gone, the next call starts one.
     child.run("pkill -9 -f sandfork_supervisor.p[y]")
+    eventually(lambda: "interpreter/socket" not in child.sh("cat /proc/net/unix"))
     assert value(child.call("code", code="'items' in dir()")) == "False"
     child.destroy()
 
