@@ -163,10 +163,10 @@ impl Interpreter {
 
     /// Empties it, and ends the cell that it runs.
     pub async fn restart_context(&self, name: &str) -> Result<()> {
-        Ok(self.ask(Order::Restart { name }).await?.0)
+        self.ask::<()>(Order::Restart { name }).await.map(drop)
     }
 
     pub async fn remove_context(&self, name: &str) -> Result<()> {
-        Ok(self.ask(Order::Remove { name }).await?.0)
+        self.ask::<()>(Order::Remove { name }).await.map(drop)
     }
 }
