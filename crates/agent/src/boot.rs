@@ -64,8 +64,8 @@ fn switch_root() -> Result<File> {
         .or_else(|_| mount(image, "/image", "ext4", MountFlags::RDONLY, c""))
         .context("the image is neither EROFS nor sound ext4")?;
     // The disk starts as one hole, so there is nothing to zero. A snapshot holds unwritten data anyway, so a
-    // replaced file need not be written out at once.
-    mount(writable, "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable,noauto_da_alloc")?;
+    // replaced file need not be written out at once, nor the journal soon, which every fork would do by itself.
+    mount(writable, "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable,noauto_da_alloc,commit=60")?;
     for directory in ["/disk/upper", "/disk/work"] {
         fs::create_dir_all(directory)?;
     }

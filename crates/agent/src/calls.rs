@@ -44,7 +44,12 @@ pub async fn answer(agent: Rc<Agent>, mut call: Call) -> Result<(), CallError> {
     let done = match request {
         Request::Ping => Ok(()),
         Request::Freeze { sync_disks } => renew::freeze(processes.cgroups(), sync_disks).await,
-        Request::Renew(renewal) => renew::renew(processes.cgroups(), &renewal),
+        Request::Renew(renewal) => {
+            if renewal.warm_up {
+                agent.warm_up.start();
+            }
+            renew::renew(processes.cgroups(), &renewal)
+        }
         Request::Trust { certificates, roots } => {
             let add = move |_: &mut _| {
                 trust::add(&certificates, roots).map_err(|error| Failure::os("add authorities", error))

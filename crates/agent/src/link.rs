@@ -11,17 +11,15 @@ use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::task::spawn_local;
 use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener};
 
-use crate::warm_up::WarmUp;
 use crate::{Agent, calls, serial};
 
 struct Links {
     agent: Rc<Agent>,
     session: RefCell<Session>,
-    warm_up: WarmUp,
 }
 
-pub async fn serve(agent: Rc<Agent>, warm_up: WarmUp) -> Result<!> {
-    let links = Links { agent, session: RefCell::new(Session::new(0)), warm_up };
+pub async fn serve(agent: Rc<Agent>) -> Result<!> {
+    let links = Links { agent, session: RefCell::new(Session::new(0)) };
     if std::env::var_os(SERIAL_PARAMETER).is_some() {
         links.over_serial().await
     } else {
@@ -79,7 +77,6 @@ impl Links {
     ) -> io::Result<!> {
         let hello = Hello::read(&mut reader).await?;
         if self.session.borrow().id() != hello.session {
-            self.warm_up.start();
             self.session.replace(Session::new(hello.session)).end();
         }
         let session = self.session.borrow().clone();

@@ -30,6 +30,7 @@ struct Agent {
     listeners: ports::Listeners,
     watchers: files::Watchers,
     calls: calls::Count,
+    warm_up: warm_up::WarmUp,
 }
 
 fn main() {
@@ -51,8 +52,9 @@ fn run() -> Result<!> {
             listeners: Default::default(),
             watchers: Default::default(),
             calls: Default::default(),
+            warm_up: warm_up::WarmUp::new(),
         };
-        link::serve(Rc::new(agent), warm_up::WarmUp::new()).await
+        link::serve(Rc::new(agent)).await
     })
 }
 

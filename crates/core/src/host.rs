@@ -1,7 +1,7 @@
 //! What this machine offers to guests: an engine, a jail, guest files, and room.
 
 use std::num::NonZero;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::Context;
 use sandfork_api::{Code, Result};
@@ -9,6 +9,7 @@ use sandfork_engine::{Bundle, Installed, Plan};
 use sandfork_jail::{Cgroups, Jail};
 use sandfork_net::Uplink;
 use sandfork_store::{DataDir, GuestFiles, Manifest, Store};
+use tokio_util::task::TaskTracker;
 
 use crate::metrics::Metrics;
 use crate::{AGENT, Config, Progress, Role};
@@ -24,12 +25,18 @@ pub struct Host {
     pub engine: Installed,
     pub guest: GuestFiles,
     pub uplink: Arc<Uplink>,
+    /// Those under way.
+    pub starts: TaskTracker,
     pub metrics: Metrics,
 }
 
+/// Finding it out reads several files.
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+
 /// How many starts or captures to run at once. They wait for the disk part of the time.
 pub fn parallelism() -> usize {
-    2 * std::thread::available_parallelism().map_or(1, NonZero::get)
+    2 * *CORES
 }
 
 impl Host {
@@ -55,7 +62,15 @@ impl Host {
             image: directory.relative(&files.image)?,
         };
         let jail = Jail { confined: config.jail, tethered: !daemon, base: root, cgroups };
-        Ok(Self { store: Store::open(directory)?, jail, engine, guest, uplink, metrics: Metrics::new() })
+        Ok(Self {
+            store: Store::open(directory)?,
+            jail,
+            engine,
+            guest,
+            uplink,
+            starts: TaskTracker::new(),
+            metrics: Metrics::new(),
+        })
     }
 
     /// The engine that can load `manifest`'s memory: the one it pins, or else ours if that is the same.
@@ -71,6 +86,10 @@ impl Host {
                  `?memory=false` starts from its disk alone"
             ))
         })
+    }
+
+    pub fn has_two_cores_for_each_start(&self) -> bool {
+        2 * self.starts.len() <= *CORES
     }
 
     /// Total and free bytes of the data directory's file system.

@@ -196,6 +196,9 @@ pub trait Engine: Send + Sync {
     /// Whether a start takes a [`Patch`] and disk layers. If not, memory and disk must each be one file.
     fn starts_from_layers(&self) -> bool;
 
+    /// Whether a guest's code is slow the first time that each machine runs it.
+    fn translates_code(&self) -> bool;
+
     /// Returns once the guest runs. On failure nothing is left behind.
     async fn start(&self, jail: &Jail, launch: Launch) -> Result<(Vm, DiskMethod)>;
 

@@ -32,8 +32,5 @@ pub const VERSION: u32 = 1;
 /// The vsock port on which the agent listens.
 pub const VSOCK_PORT: u32 = 1024;
 
-/// The kernel parameter that tells the agent that its processors are emulated.
-pub const EMULATED_PARAMETER: &str = "SANDFORK_EMULATED";
-
 /// The kernel parameter that tells the agent to use serial ports in place of vsock.
 pub const SERIAL_PARAMETER: &str = "SANDFORK_SERIAL";

@@ -118,6 +118,8 @@ impl Failure {
 /// All that a guest must not share with the snapshot it came from. What is `None` stays as it is.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Renewal {
+    /// Done first: runs through starting a process, on another processor.
+    pub warm_up: bool,
     /// Done last.
     pub thaw: bool,
     pub now: Option<SystemTime>,

@@ -120,7 +120,7 @@ impl Machine {
     async fn thaw(&self) {
         self.agent.relink(self.vm.clone());
         let agent = self.agent.clone();
-        let mut thaw = Box::pin(async move { renew(&agent, None, None).await });
+        let mut thaw = Box::pin(async move { renew(&agent, Default::default()).await });
         if futures_util::poll!(&mut thaw).is_pending() {
             tokio::spawn(thaw);
         }

@@ -117,7 +117,7 @@ impl Machine {
         siblings: u32,
         metadata: String,
     ) -> Result<Self> {
-        let began = Instant::now();
+        let (began, _starting) = (Instant::now(), host.starts.token());
         let (vm, memory) = load(host, &capture.manifest, &drives, siblings).await?;
         crash::point("start.spawned");
         let machine = Self::new(host, vm, capture.manifest.clone(), Some(memory), drives)
@@ -152,7 +152,14 @@ impl Machine {
 
     /// Gives it the time, its identity and maybe entropy, or else destroys it.
     pub async fn renewed(self, entropy: Option<[u8; 32]>, metadata: String) -> Result<Self> {
-        match renew(&self.agent, entropy, Some(metadata)).await {
+        // It does some work twice, which pays only while the host has cores to spare.
+        let warm_up = entropy.is_some()
+            && engine_of(&self.base).translates_code()
+            && self.base.shape.vcpus > 1
+            && self.host.has_two_cores_for_each_start();
+        match renew(&self.agent, Renewal { warm_up, entropy, metadata: Some(metadata), ..Renewal::default() })
+            .await
+        {
             Ok(()) => Ok(self),
             Err(error) => {
                 self.destroy(error.clone()).await;
@@ -188,8 +195,8 @@ fn fresh_entropy() -> [u8; 32] {
 }
 
 /// Thaws the guest once it has the time, and whatever else is given.
-async fn renew(agent: &Agent, entropy: Option<[u8; 32]>, metadata: Option<String>) -> Result<()> {
-    let mut renewal = Renewal { thaw: true, now: None, entropy, metadata };
+async fn renew(agent: &Agent, renewal: Renewal) -> Result<()> {
+    let mut renewal = Renewal { thaw: true, ..renewal };
     for _ in 0..3 {
         // A repeat only sets the clock: the guest may have been frozen again since.
         let (began, now) = (Instant::now(), Some(SystemTime::now()));

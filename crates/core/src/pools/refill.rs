@@ -93,6 +93,9 @@ impl Core {
         self.0.host.admit(1)?;
         let machine = Machine::start(&self.0.host, &template, Vec::new(), 1, "{}".into()).await?;
         rehearse(machine.agent.clone(), "true").await;
+        // And through those of a first capture.
+        let _ = machine.freeze(false).await;
+        machine.carry_on().await;
         Ok(machine)
     }
 }

@@ -148,6 +148,10 @@ impl Engine for Firecracker {
         false
     }
 
+    fn translates_code(&self) -> bool {
+        false
+    }
+
     async fn start(&self, jail: &Jail, launch: Launch) -> Result<(Vm, DiskMethod)> {
         Vm::launch(jail, launch, prepare, configure).await
     }

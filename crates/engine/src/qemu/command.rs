@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use sandfork_jail::{PROGRAM_END, Spec};
+use sandfork_protocol::SERIAL_PARAMETER;
 use sandfork_protocol::network::{GATEWAY, GUEST};
 use sandfork_protocol::serial::{BELL_PORT, DATA_PORT};
-use sandfork_protocol::{EMULATED_PARAMETER, SERIAL_PARAMETER};
 use serde_json::{Value, json};
 
 use super::{BELL_SOCKET, DATA_SOCKET, overlay_name, qmp};
@@ -86,8 +86,7 @@ pub fn complete(spec: &mut Spec, launch: &Launch, emulated: bool) -> Result<()> 
             memory += &format!(",mem-path={WORK}/memory");
             let mut parameters = format!("{KERNEL_PARAMETERS} reboot=t {SERIAL_PARAMETER}=1");
             if emulated {
-                parameters +=
-                    &format!(" {EMULATED_PARAMETERS} {EMULATED_PARAMETER}=1 tsc_early_khz={}", *TSC_KHZ);
+                parameters += &format!(" {EMULATED_PARAMETERS} tsc_early_khz={}", *TSC_KHZ);
             }
             add("-kernel", "kernel");
             add("-initrd", "initrd");

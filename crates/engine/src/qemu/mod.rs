@@ -155,6 +155,10 @@ impl Engine for Qemu {
         true
     }
 
+    fn translates_code(&self) -> bool {
+        self.emulated
+    }
+
     async fn start(&self, jail: &Jail, launch: Launch) -> Result<(Vm, DiskMethod)> {
         let emulated = self.emulated;
         let prepare = move |launch: &Launch, work: &Path, spec: &mut _| {
