@@ -13,7 +13,7 @@ pub struct CreateImage {
     pub snapshot_id: Option<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Image {
     pub id: String,
     pub size_mib: u64,

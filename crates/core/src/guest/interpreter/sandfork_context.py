@@ -74,7 +74,7 @@ class Kernel:
                 # A kernel that has only just been forked has no group yet.
                 (os.killpg if os.getpgid(self.pid) == self.pid else os.kill)(self.pid, number)
 
-    def forward(self, data: bytes) -> None:
+    def forward(self, data: bytes | bytearray) -> None:
         with contextlib.suppress(OSError):
             if client := self.client:
                 client.sendall(data)

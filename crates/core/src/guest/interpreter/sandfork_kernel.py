@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import gc
+import io
 import json
 import os
 import random
@@ -13,7 +14,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
@@ -124,7 +125,7 @@ def prepare(preload: bool) -> Shell:
     # The supervisor's other threads hold nothing that a kernel uses.
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"xmode": "Plain"}})
-    shell = Shell.instance(
+    shell: Shell = Shell.instance(
         config=config, colors="nocolor", displayhook_class=LastValue, display_pub_class=Displays
     )
     if preload:
@@ -163,7 +164,7 @@ def serve(shell: Shell, channel: socket.socket, cwd: str) -> None:
     with contextlib.suppress(OSError):
         os.chdir(cwd)
     sys.path[0], sys.argv = "", [""]
-    sys.stdout.reconfigure(line_buffering=True)
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)
     shell.channel, pid, inherited = channel, os.getpid(), None
     for text in channel.makefile("rb"):
         order = json.loads(text)

@@ -30,6 +30,9 @@ impl ImageChoice {
 
     pub async fn obtain(&self, client: &Client) -> Result<Option<Image>> {
         let Some(name) = &self.image else { return Ok(None) };
+        if name == sandfork_api::INTERPRETER_IMAGE {
+            return Ok(Some(Image { id: name.clone(), ..Image::default() }));
+        }
         let known = client.images().await?.images;
         if let Some(image) = known.iter().find(|image| image.id == *name) {
             return Ok(Some(image.clone()));
