@@ -1,4 +1,5 @@
 // What a hostile page can try against `urls`. It resolves to all that it managed to read.
+// oxlint-disable-next-line no-unused-expressions -- the test evaluates this file to get the function
 async (urls) => {
   const loot = [];
   const attempt = async (name, action) => {
