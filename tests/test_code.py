@@ -180,3 +180,11 @@ def test_e2bs_python_client(code_api):
 @may_build_the_image
 def test_e2bs_javascript_client(code_api):
     run_javascript("interpreter.js", code_api)
+
+
+@may_build_the_image
+def test_an_exception_group_is_an_exception(cell):
+    assert (
+        cell("raise ExceptionGroup('both', [ValueError(), KeyError()])")["exception"]["name"]
+        == "ExceptionGroup"
+    )

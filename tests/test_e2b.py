@@ -382,3 +382,8 @@ def test_what_is_missing_names_an_alternative(sandbox):
 
 def test_the_javascript_sdk(e2b_api):
     run_javascript("sandbox.js", e2b_api)
+
+
+def test_a_large_batch_of_small_files_is_written_whole(sandbox):
+    sandbox.files.write_files([{"path": f"batch/{n}", "data": "x" * 100_000} for n in range(200)])
+    assert sandbox.commands.run("cat batch/* | wc -c; rm -r batch").stdout == "20000000\n"

@@ -13,6 +13,8 @@ pub fn hold<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Take them in this order.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
+    /// Several operations on one sandbox that a face makes one of.
+    Sequence,
     IdempotencyKey,
     Image,
     Pool,

@@ -2,9 +2,15 @@
 
 use sandfork_api::{ForkSnapshot, Result};
 
+use crate::locks::Kind;
 use crate::{Core, Shelf};
 
 impl Core {
+    /// While this is held, no other caller of it acts on that sandbox.
+    pub async fn take_turn(&self, id: &str) -> impl Send + use<> {
+        self.0.locks.lock(Kind::Sequence, id).await
+    }
+
     /// Suspends it with all that it has written on its disk, so that a reboot loses no file.
     pub async fn suspend_synced(&self, key: &str) -> Result<()> {
         self.0.registry.find(key)?.suspend(true).await

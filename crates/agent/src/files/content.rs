@@ -89,6 +89,7 @@ pub fn refill(host: &mut Host, mut file: File, old: &Metadata) -> io::Result<()>
     if old.len() > 0
         && let length = file.stream_position()?
         && length < old.len()
+        && (length > 0 || filled.is_ok())
     {
         file.set_len(length)?;
     }

@@ -46,6 +46,8 @@ impl SignedUrl {
 
     /// Nothing in the URL names a sandbox, so each one's token is tried.
     fn signer(&self, core: &Core, method: &Method) -> Result<Addressee> {
+        // A form would then name any paths that it liked.
+        (!self.path.is_empty()).ok_or_else(|| Code::InvalidRequest.because("a signed URL needs a path"))?;
         let mut ids = core.list(&Map::new()).into_iter().map(|sandbox| sandbox.id);
         let id = ids.find(|id| self.is_signed_with(&core.token(id, Scope::Everything), method));
         let id = id.ok_or_else(|| Code::Unauthorized.because("the signature fits no sandbox"))?;

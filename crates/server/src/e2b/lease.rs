@@ -119,15 +119,18 @@ impl Lease {
 
     pub async fn pause(&self, core: &Core, keep_memory: bool) -> Result<()> {
         let id = &self.sandbox.id;
-        (!self.is_paused()).ok_or_else(|| Code::Conflict.because("the sandbox is paused already"))?;
-        let tags = self.tags(Some(!keep_memory));
+        let _turn = core.take_turn(id).await;
+        let now = Self::find(core, id)?;
+        (!now.is_paused()).ok_or_else(|| Code::Conflict.because("the sandbox is paused already"))?;
+        let tags = now.tags(Some(!keep_memory));
         if tags.is_none() && !keep_memory {
             return Err(
                 Code::InvalidRequest.because("only a sandbox made through /e2b can pause without memory")
             );
         }
         // In this order a failure never leaves it running with no end.
-        if keep_memory { core.suspend(id).await } else { core.suspend_synced(id).await }?;
+        // Synced even with memory, since the resume may ask for a reboot.
+        core.suspend_synced(id).await?;
         core.patch(id, PatchSandbox { tags, ttl_secs: Some(None), ..PatchSandbox::default() }).await?;
         // A call may have woken it in between.
         core.suspend(id).await
@@ -135,6 +138,12 @@ impl Lease {
 
     /// Makes it run for at least `seconds` more.
     pub async fn resume(&self, core: &Core, seconds: u32, with_memory: bool) -> Result<Guest> {
+        // A second reboot would undo what was written after the first.
+        let _turn = core.take_turn(&self.sandbox.id).await;
+        Self::find(core, &self.sandbox.id)?.resume_in_turn(core, seconds, with_memory).await
+    }
+
+    async fn resume_in_turn(&self, core: &Core, seconds: u32, with_memory: bool) -> Result<Guest> {
         let (id, paused) = (&self.sandbox.id, self.is_paused());
         if paused && (!with_memory || self.terms.as_ref().is_some_and(Terms::boots_afresh)) {
             core.reboot(id).await?;

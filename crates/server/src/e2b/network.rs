@@ -110,6 +110,8 @@ pub fn describe(egress: &Egress, public_traffic: Option<bool>) -> Value {
 }
 
 pub async fn update(State(context): State<Context>, Key(id): Key, Json(network): Json<Network>) -> Reply {
+    (network.allow_public_traffic.is_none())
+        .ok_or_else(|| refusal("changing allow_public_traffic", "set it when creating the sandbox"))?;
     context.core.set_egress(&id, network.egress(None)?).await?;
     no_content()
 }

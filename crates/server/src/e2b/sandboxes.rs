@@ -116,7 +116,9 @@ pub async fn create(
         idle_suspend_secs: timeout.filter(|_| terms.auto_pause),
         ttl_secs: timeout.filter(|_| !terms.auto_pause),
         ephemeral: Some(true),
-        egress: Some(network.egress(request.allow_internet_access)?),
+        // Without any rule, a snapshot keeps its own.
+        egress: Some(network.egress(request.allow_internet_access)?)
+            .filter(|egress| *egress != Default::default()),
         ..CreateSandbox::default()
     };
     let id = context.core.create(settings, once).await.map_err(|error| match error.code {

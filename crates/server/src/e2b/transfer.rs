@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Poll;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, header};
@@ -22,6 +23,9 @@ use crate::request::{self, Query};
 const METADATA_HEADER: &str = "x-metadata-";
 /// The form's parser keeps all that it has read and not yet passed on.
 const MAX_FORM_BACKLOG: usize = 16 << 20;
+const AMPLE_BACKLOG: usize = 1 << 20;
+/// Polls that pass nothing on.
+const STUCK_AFTER: usize = 16;
 /// At least what a part's boundary and line ends take.
 const FRAMING_BYTES: usize = 128;
 const MAX_FILES: usize = 100_000;
@@ -84,26 +88,41 @@ impl Upload {
         &self,
         path: Option<String>,
         boundary: String,
-        body: BoxStream<'static, io::Result<Bytes>>,
+        mut body: BoxStream<'static, io::Result<Bytes>>,
     ) -> Result<Vec<Value>> {
-        let backlog = AtomicUsize::new(0);
+        let (backlog, idle_polls) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let pass_on = |bytes| {
             backlog.update(Ordering::Relaxed, Ordering::Relaxed, |held| held.saturating_sub(bytes));
+            idle_polls.store(0, Ordering::Relaxed);
         };
+        // The parser reads all that is ready whenever it is asked for anything, so it gets more only if it needs it.
+        let body = stream::poll_fn(|cx| {
+            if backlog.load(Ordering::Relaxed) > AMPLE_BACKLOG
+                && idle_polls.fetch_add(1, Ordering::Relaxed) < STUCK_AFTER
+            {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            idle_polls.store(0, Ordering::Relaxed);
+            body.poll_next_unpin(cx)
+        });
         let body = body.map(|data| {
             let data = data?;
             let fits = backlog.fetch_add(data.len(), Ordering::Relaxed) < MAX_FORM_BACKLOG;
             fits.then_some(data).ok_or_else(|| io::Error::other("too much of it is not a file's content"))
         });
         let (mut form, mut written) = (multer::Multipart::new(body, boundary), Vec::new());
-        let malformed = |error| Code::InvalidRequest.because(format!("bad form: {error}"));
+        let malformed = |error| Code::InvalidRequest.because(format!("bad form: {error:?}"));
         while let Some(part) = form.next_field().await.map_err(malformed)? {
             if part.name() != Some("file") {
                 continue;
             }
             (written.len() < MAX_FILES)
                 .ok_or_else(|| Code::TooLarge.because(format!("a form may hold {MAX_FILES} files")))?;
-            let path = path.clone().or_else(|| part.file_name().map(str::to_owned)).ok_or_else(no_path)?;
+            let path = path
+                .clone()
+                .or_else(|| part.file_name().map(|name| name.replace(r"\\", r"\")))
+                .ok_or_else(no_path)?;
             let header_bytes = part.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
             pass_on(header_bytes.sum::<usize>() + FRAMING_BYTES);
             let content = part.map_err(io::Error::other).inspect_ok(|data| pass_on(data.len()));

@@ -136,13 +136,16 @@ impl ReadFile {
             );
             skip = skip.saturating_sub(data.len() as u64);
         }
-        if let Some((_, media_type)) = image {
+        // A model refuses a whole turn for one image that is none, such as a saved error page.
+        let is_binary = content.iter().take(1024).any(|&byte| byte == 0);
+        if let Some((_, media_type)) = image.filter(|_| is_binary) {
             (content.len() <= limit).ok_or_else(|| {
                 Code::TooLarge.because(format!("an image may hold {} MiB; shrink it", limit >> 20))
             })?;
             let pieces = vec![Piece::Image { base64: BASE64_STANDARD.encode(content), media_type }];
             return Ok(Answer { pieces, failed: false });
         }
+        let limit = MAX_TEXT_BYTES;
         (!content.contains(&0))
             .ok_or_else(|| Code::InvalidRequest.because("this is no text file; use exec"))?;
         if content.len() <= limit {

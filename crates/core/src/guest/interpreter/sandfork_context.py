@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import gc
 import json
+import math
 import os
 import signal
 import socket
@@ -62,6 +63,7 @@ class Kernel:
             os.set_blocking(end, False)
         # Where the running cell's events go. Between cells they are dropped.
         self.client: socket.socket | None = None
+        self.sending_since = math.inf
         self.cells = 0
         self.alive = True
         # A byte arrives here at the end of each cell, and it closes at the kernel's death.
@@ -77,7 +79,9 @@ class Kernel:
     def forward(self, data: bytes | bytearray) -> None:
         with contextlib.suppress(OSError):
             if client := self.client:
+                self.sending_since = time.monotonic()
                 client.sendall(data)
+        self.sending_since = math.inf
 
     def forward_output(self) -> None:
         for end, stream in list(self.streams.items()):
@@ -128,7 +132,10 @@ class Kernel:
             if self.endings in ready:
                 break
             self.signal(number)
-            ready = wait([self.endings], GRACE)
+            # While a slow reader holds up the output, the cell's end cannot be seen.
+            while not (ready := wait([self.endings], GRACE)):
+                if self.sending_since > time.monotonic() - GRACE / 2:
+                    break
         if not self.endings.recv(1):
             cause = f"exited with {self.status}" if self.status >= 0 else f"got signal {-self.status}"
             if self.status == -signal.SIGKILL:

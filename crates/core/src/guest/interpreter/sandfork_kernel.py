@@ -13,6 +13,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from traceback import format_exception
 from types import FrameType
 from typing import Any, cast
 
@@ -63,6 +64,7 @@ class Displays(DisplayPublisher):
 
 class Shell(InteractiveShell):
     channel: socket.socket | None = None
+    exceptions_sent = 0
     interruptible = False
     sending = threading.RLock()
     system = InteractiveShell.system_raw
@@ -101,7 +103,11 @@ class Shell(InteractiveShell):
 
     def showtraceback(self, *args: Any, **options: Any) -> None:
         with self.interrupts(False):
+            before, error = self.exceptions_sent, sys.exception()
             super().showtraceback(*args, **options)
+            # IPython only prints an exception group.
+            if error and self.exceptions_sent == before:
+                self.raised(type(error).__name__, str(error), "".join(format_exception(error)))
 
     def _showtraceback(self, etype: type, evalue: BaseException, stb: list[str]) -> None:
         self.raised(etype.__name__, str(evalue), "".join(f"{part.rstrip()}\n" for part in stb))
@@ -110,6 +116,7 @@ class Shell(InteractiveShell):
         self.raised("UsageError", str(exc), f"UsageError: {exc}\n")
 
     def raised(self, name: str, value: str, traceback: str) -> None:
+        self.exceptions_sent += 1
         value, traceback = value[:MAX_TRACEBACK], traceback[-MAX_TRACEBACK:]
         self.send({"type": "exception", "name": name, "value": value, "traceback": traceback})
 
