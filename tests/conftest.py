@@ -12,6 +12,7 @@ import xdist
 
 from harness.cli import Cli
 from harness.daemon import Daemon
+from harness.faces import may_build_the_image
 from harness.host import BASE, BINARY, IN_LAB, NOBODY, SLOW
 
 # The sandkiln client and `websockets` would send loopback calls through a configured proxy.
@@ -21,6 +22,9 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
+    # All go to the first worker, so that no other waits while it builds the interpreter's image.
+    slow_files = {item.path for item in items if may_build_the_image.mark in item.own_markers}
+    items.sort(key=lambda item: item.path not in slow_files)
     for item in items:
         item.add_marker(pytest.mark.timeout(400 * SLOW))
 
