@@ -137,7 +137,7 @@ impl ReadFile {
             skip = skip.saturating_sub(data.len() as u64);
         }
         // A model refuses a whole turn for one image that is none, such as a saved error page.
-        let is_binary = content.iter().take(1024).any(|&byte| byte == 0);
+        let is_binary = content.contains(&0) || str::from_utf8(&content).is_err();
         if let Some((_, media_type)) = image.filter(|_| is_binary) {
             (content.len() <= limit).ok_or_else(|| {
                 Code::TooLarge.because(format!("an image may hold {} MiB; shrink it", limit >> 20))
