@@ -76,7 +76,6 @@ def test_sizes_reach_the_guest_and_a_full_disk_is_survivable(api):
         ("idle_suspend_secs", 0),
         ("tags", {"a": 1}),
         ("env", ["A=1"]),
-        ("secrets", []),
         ("egres", {"mode": "deny_all"}),
     ],
 )

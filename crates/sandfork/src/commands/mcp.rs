@@ -11,7 +11,10 @@ use crate::interrupt::Interrupts;
 ///
 /// It needs no daemon, and its sandboxes end when it does. A daemon serves the same tools at /mcp.
 #[derive(Args)]
-#[command(after_help = "Example, in an MCP client's settings:
+#[command(after_help = "Examples:
+  sandfork mcp --data-dir /srv/sandfork
+
+In an MCP client's settings:
   {\"mcpServers\": {\"sandfork\": {\"command\": \"sandfork\", \"args\": [\"mcp\"]}}}")]
 pub struct Mcp {
     #[command(flatten)]
