@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import shutil
-import signal
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -348,7 +347,7 @@ def test_an_interrupted_pull_leaves_nothing_and_two_callers_share_one(importer, 
         [halfway] = eventually(progress)
         assert halfway["done_bytes"] < halfway["total_bytes"]
         assert pull.stderr.readline().decode() == f"sandfork: pulling {reference}\n"
-        pull.send_signal(signal.SIGINT)
+        pull.terminate()
     eventually(lambda: api.call("GET", "/images") == {"images": []} and not files(importer))
     with importer.cli.start("image", "pull", reference):
         eventually(progress)

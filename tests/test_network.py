@@ -262,11 +262,13 @@ def test_connections_outlive_a_checkpoint_and_are_reset_after_any_start(api, con
 
 
 def test_a_rate_limit_holds_for_network_and_disk_in_a_fork_too(api):
-    rate = 200_000
+    rate = 1_000_000
     [child] = api.create(rate_limit={"bandwidth_bytes_per_sec": rate}).fork()
     assert child.describe()["rate_limit"] == {"bandwidth_bytes_per_sec": rate, "ops_per_sec": None}
-    for source in ("curl -s http://good.test/noise", "dd if=/dev/vda iflag=direct bs=64k"):
-        result = child.run(f"{source} | head -c {3 * rate} | wc -c")
+    # Small programs, since reading them from the image counts too.
+    download = f"exec 3<>/dev/tcp/{SHARED}/80; printf 'GET /noise HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
+    for source in (download, "dd if=/dev/vda iflag=direct bs=64k"):
+        result = child.call("exec", command="bash", args=["-c", f"{source} | head -c {3 * rate} | wc -c"])
         # A bucket holds one second's worth, and the other two cannot come sooner.
         assert (int(result["stdout"]), result["duration_ms"] >= 1800) == (3 * rate, True)
 

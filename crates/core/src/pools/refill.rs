@@ -92,10 +92,13 @@ impl Core {
         let template = self.template(&pool.image, pool.record.shape).await?;
         self.0.host.admit(1)?;
         let machine = Machine::start(&self.0.host, &template, Vec::new(), 1, "{}".into()).await?;
-        rehearse(machine.agent.clone(), "true").await;
-        // And through those of a first capture.
-        let _ = machine.freeze(false).await;
-        machine.carry_on().await;
+        // It costs about as much again as the start, which callers who are waiting for a core need more.
+        if self.0.host.starts.is_empty() {
+            rehearse(machine.agent.clone(), "true").await;
+            // The same for a first capture.
+            let _ = machine.freeze(false).await;
+            machine.carry_on().await;
+        }
         Ok(machine)
     }
 }
