@@ -15,10 +15,10 @@ pub(crate) const RECIPE: Recipe = Recipe {
     script: include_str!("../recipes/image.sh"),
 };
 
-/// Stores the image, and returns its name.
-pub(crate) fn build(directory: &Directory, progress: Progress) -> Result<String> {
+/// Stores the image that `recipe` makes, and returns its name.
+pub(crate) fn build(recipe: &Recipe, directory: &Directory, progress: Progress) -> Result<String> {
     let draft = directory.draft()?;
-    RECIPE.run(progress, |tar| {
+    recipe.run(progress, |tar| {
         let mut writer = erofs::Writer::new(draft.as_file());
         writer.append_tar(tar)?;
         writer.finish()

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::bootstrap::Recipe;
 use crate::directory::Directory;
-use crate::{Progress, default_image, erofs};
+use crate::{Progress, default_image};
 
 /// munkres stands in for scipy, which a font library would otherwise bring.
 const PACKAGES: &str =
@@ -39,13 +39,7 @@ pub fn prepare_interpreter(dir: &Path, progress: Progress) -> Result<()> {
         if dir.join(&name).is_file() {
             return Ok(());
         }
-        let draft = directory.draft()?;
-        RECIPE.run(progress, |tar| {
-            let mut writer = erofs::Writer::new(draft.as_file());
-            writer.append_tar(tar)?;
-            writer.finish()
-        })?;
-        let by_content = directory.publish(draft, "image", ".erofs")?;
+        let by_content = default_image::build(&RECIPE, &directory, progress)?;
         std::fs::rename(dir.join(by_content), dir.join(&name))?;
         anyhow::Ok(std::fs::File::open(dir)?.sync_all()?)
     };

@@ -83,7 +83,8 @@ fn build_base(directory: &Directory, record: &mut Record, progress: Progress) ->
     let dir = directory.path();
     let needs_image = record.image(dir).is_none();
     thread::scope(|scope| {
-        let image = needs_image.then(|| scope.spawn(|| default_image::build(directory, progress)));
+        let image = needs_image
+            .then(|| scope.spawn(|| default_image::build(&default_image::RECIPE, directory, progress)));
         let kernel_outcome = match record.kernel(dir) {
             Some(_) => Ok(()),
             None => kernel::build(directory, progress).context("cannot build the kernel").and_then(|files| {
